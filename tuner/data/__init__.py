@@ -1,0 +1,1 @@
+"""Read rows, bring them to one form and tokenise them."""

@@ -1,0 +1,40 @@
+"""The tokenised rows that stages train on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One sequence. `targets[i]` says whether `ids[i]` is predicted, from the position before it; the first never is."""
+
+    ids: list[int]
+    targets: list[bool]
+
+    @classmethod
+    def answer(cls, prompt: list[int], response: list[int]) -> "Tokens":
+        return cls(prompt + response, [False] * len(prompt) + [True] * len(response))
+
+    @property
+    def target_count(self) -> int:
+        return sum(self.targets)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row of a step.
+
+    `sequences` holds, by stage: the conversation, or each one in a pack (SFT); chosen, then rejected (reward, DPO);
+    the prompt and its answer (KTO); the prompt, ready to be continued, with no targets (RL).
+    """
+
+    sequences: tuple[Tokens, ...]
+    origin: str = ""  # "file:line", for messages
+    label: bool | None = None  # KTO: whether the answer is good
+    margin: float = 0.0  # reward: how far chosen should score above rejected
+    prompt: str | list[dict[str, Any]] = ""  # RL: messages, or the bare text where there is no template
+    columns: dict[str, Any] = field(default_factory=dict)  # RL: the row's other columns, for reward functions
+
+    @property
+    def length(self) -> int:
+        return sum(len(sequence.ids) for sequence in self.sequences)

@@ -1,0 +1,1 @@
+"""Launching, ZeRO configs, engines and collectives. The only package that imports DeepSpeed."""

@@ -1,0 +1,27 @@
+"""The ways a command ends badly, each with its exit code."""
+
+
+class TunerError(Exception):
+    """An error whose message is all that the user needs: it is shown without a traceback."""
+
+    exit_code = 1
+
+
+class InputError(TunerError):
+    """Refused input. Each problem names its file, line or key, and says what to do."""
+
+    exit_code = 2
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = list(problems)
+
+
+class RunError(TunerError):
+    """A run that started and could not go on."""
+
+
+class Stopped(TunerError):
+    """A run that was asked to stop, and can be resumed."""
+
+    exit_code = 75

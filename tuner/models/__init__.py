@@ -1,0 +1,1 @@
+"""Loading, adapters, heads, roles and tiny stand-ins."""

@@ -1,0 +1,1 @@
+"""Memory estimates and the choices made from them."""

@@ -1,0 +1,1 @@
+"""The recipe schema, loading, overrides and importers. Never imports torch."""

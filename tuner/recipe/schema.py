@@ -1,0 +1,319 @@
+"""Every key of a recipe, with its type, bounds, default and help.
+
+A default of None that the help explains depends on the model, the devices or other keys. It is filled in before the
+ranks start, and the run folder's recipe.yaml shows the result.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+StageKind = Literal["sft", "reward", "dpo", "kto", "ppo", "grpo"]
+DType = Literal["auto", "fp32", "bf16", "fp16"]
+Offload = Literal["none", "cpu", "nvme"]
+RolloutMode = Literal["auto", "gathered", "sharded", "tensor_parallel"]
+
+RL_STAGES = ("ppo", "grpo")
+
+# The sections that only some stages read.
+SECTION_STAGES: dict[str, tuple[str, ...]] = {
+    "reference": ("dpo", "kto", *RL_STAGES),
+    "reward": RL_STAGES,
+    "rollout": RL_STAGES,
+    "critic": ("ppo",),
+    "ppo": ("ppo",),
+    "grpo": ("grpo",),
+    "dpo": ("dpo",),
+    "kto": ("kto",),
+}
+
+
+def key(default: Any, help: str, **bounds: Any) -> Any:
+    return Field(default, description=help, **bounds)
+
+
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _shorthand(field: str) -> BeforeValidator:
+    """Let a bare string stand for a mapping with that one field."""
+    return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=())
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class RopeScaling(Section):
+    type: Literal["linear", "yarn"] = key("linear", "How rotary positions are stretched.")
+    factor: float | None = key(None, "How far. Default: what `data.max_length` needs.", ge=1)
+
+
+class Model(Section):
+    name_or_path: str = key(..., "The base model: a hub id or a folder.", min_length=1)
+    revision: str | None = key(None, "A branch, tag or commit of a hub model.")
+    adapter: str | None = key(
+        None, "A LoRA adapter or a checkpoint of one. Training starts here and the reference stays here."
+    )
+    dtype: DType = key("auto", "Working precision. `auto` is fp32 on a CPU, and bf16 on a GPU that has it.")
+    quantize: Literal["4bit"] | None = key(None, "Hold the frozen base in 4-bit NF4 (QLoRA). Needs bitsandbytes.")
+    rope_scaling: Annotated[RopeScaling, _shorthand("type")] | None = key(
+        None, "Stretch the context. Default: as `model.adapter` was trained."
+    )
+    chat_template: str | None = key(
+        None,
+        "A shipped name, a Jinja file, a model id, or `none` for the text as it is. "
+        "Default: the adapter's, else the base's, else `plain`.",
+    )
+    special_tokens: Names = key([], "Tokens to add to the vocabulary. Their rows are trained, also with LoRA.")
+    attention: Literal["auto", "sdpa", "eager", "flash_attention_2", "flash_attention_3"] = key(
+        "auto", "The attention kernel. `auto` is SDPA without padding where the model allows it."
+    )
+    trust_remote_code: bool = key(False, "Run the model's own Python code.")
+
+
+class Lora(Section):
+    r: int = key(8, "Rank.", ge=1)
+    alpha: float | None = key(None, "The update is scaled by alpha / r. Default: 2r.", gt=0)
+    dropout: float = key(0.0, "Dropout on the adapter's input, in SFT and reward training only.", ge=0, lt=1)
+    target_modules: str | list[str] = key(
+        "all-linear", "A list of module names, a regex over full names, or `all-linear`.", min_length=1
+    )
+    modules_to_save: Names = key([], "Modules that are trained whole and saved with the adapter.")
+    new_adapter: bool = key(False, "Freeze `model.adapter` and train a new adapter on top of it.")
+
+
+Columns = dict[str, str | int]
+
+
+class Source(Section):
+    path: str = key(..., "A file, folder, glob or hub id.", min_length=1)
+    subset: str | None = key(None, "A hub dataset's configuration.")
+    split: str | None = key(None, "Default: train; in `data.eval`, validation or test.")
+    revision: str | None = key(None, "A branch, tag or commit of a hub dataset.")
+    weight: float = key(1.0, "How often an epoch holds each row: 2 repeats the source, 0.5 takes half.", gt=0)
+    columns: Columns = key({}, "As `data.columns`, for this source alone.")
+    max_rows: int | None = key(None, "Read only the first rows.", ge=1)
+
+
+Sources = Annotated[list[Annotated[Source, _shorthand("path")]], BeforeValidator(_listed), Field(min_length=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Data(Section):
+    train: Sources = key(..., "A source or a list of them.")
+    eval: Share | Sources | None = key(
+        None, "Sources to evaluate on, or a share of `train` to hold out, with equal prompts kept together."
+    )
+    columns: Columns = key({}, "Our names to the file's, as in `{prompt: question}`.")
+    slice: tuple[float, float] | None = key(None, "A part of the seeded shuffle, after the hold-out: `[0.2, 0.6]`.")
+    shuffle: bool = key(True, "Reorder the rows for each epoch.")
+    system: str | None = key(None, "A system message for conversations that have none.")
+    max_length: int | None = key(None, "Tokens per row. Default: 2048, or the model's context if less.", ge=2)
+    max_prompt_length: int | None = key(
+        None, "Tokens per prompt. Default: `max_length`, less `rollout.max_new_tokens` in RL.", ge=1
+    )
+    overlong: Literal["truncate", "drop", "error"] | None = key(
+        None, "What to do with longer rows. Default: truncate, but refuse if that hits over 20% of them."
+    )
+    bad_rows: Literal["error", "skip"] = key("error", "Whether a malformed row stops the run or is counted and left.")
+    max_rows: int | None = key(None, "Train on at most this many rows.", ge=1)
+    packing: bool = key(False, "SFT: join rows up to `max_length`, with no attention across them.")
+    prompt_words: int | None = key(None, "RL: prompt with only the first words of each text.", ge=1)
+
+
+class Train(Section):
+    learning_rate: float | None = key(None, "The peak rate. Default: by stage, and by LoRA or full weights.", ge=0)
+    lr_scheduler: Literal["cosine", "linear", "constant"] = key("cosine", "How the rate falls after the warm-up.")
+    min_lr_ratio: float = key(0.1, "The last step's rate, as a share of the peak.", ge=0, le=1)
+    weight_decay: float = key(0.0, "AdamW's decay. Biases, norms, embeddings and score heads have none.", ge=0)
+    adam_beta1: float = key(0.9, "Adam's decay of the first moment.", ge=0, lt=1)
+    adam_beta2: float = key(0.999, "Adam's decay of the second moment.", ge=0, lt=1)
+    adam_epsilon: float = key(1e-8, "Adam's epsilon.", gt=0)
+    max_grad_norm: float = key(1.0, "Clip the gradient to this norm; 0 turns clipping off.", ge=0)
+    global_batch_size: int | None = key(None, "Rows per optimizer step over all ranks. Default: 32.", ge=1)
+    gradient_accumulation_steps: int | None = key(
+        None, "In place of `global_batch_size`, which becomes this x micro-batch x ranks at the first launch.", ge=1
+    )
+    micro_batch_size: int | None = key(None, "The most rows in one pass on one rank. Default: 4.", ge=1)
+    micro_batch_tokens: int | None = key(None, "In place of `micro_batch_size`: the most tokens in one pass.", ge=1)
+    epochs: float = key(1, "Passes over the data.", gt=0)
+    max_steps: int | None = key(None, "Wins over `epochs`; the data repeats if need be.", ge=1)
+    warmup_steps: float = key(0, "A count, or a share of the run if under 1.", ge=0)
+    save_steps: float | None = key(None, "Steps between checkpoints: a count, or a share of the run if under 1.", gt=0)
+    eval_steps: float | None = key(None, "Steps between evaluations, likewise. The last step always has one.", gt=0)
+    eval_at_start: bool = key(False, "Also evaluate before the first step, as step 0.")
+    save_minutes: float | None = key(30, "Also save when this long has passed since the last save.", gt=0)
+    keep_checkpoints: int = key(3, "How many of the newest checkpoints to keep.", ge=1)
+    keep_best: str | None = key(None, "Also keep the checkpoint that is best by this metric, such as `eval_loss`.")
+    gradient_checkpointing: bool = key(False, "Recompute activations in the backward pass, to save memory.")
+    router_loss_coef: float = key(0.0, "SFT of a mixture of experts: the weight of the load-balancing loss.", ge=0)
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_listed)] = key(
+        [], "Trackers that also get the metrics."
+    )
+    project: str | None = key(None, "The tracker's project or experiment. Default: tuner.")
+    run_name: str | None = key(None, "The tracker's name for the run. Default: the run folder's name.")
+
+
+class DeepSpeed(Section):
+    zero_stage: Literal[0, 1, 2, 3] | None = key(
+        None, "Default: 3 with parameter or NVMe offload, 2 for several ranks or optimizer offload, else 1."
+    )
+    offload_optimizer: Offload = key("none", "Where the optimizer's state lives. `cpu` needs stage 1 or more.")
+    offload_param: Offload = key("none", "Where the weights' shards live. Needs stage 3.")
+    nvme_path: str | None = key(None, "A folder on a local NVMe disk.")
+    config: str | None = key(None, "Your own DeepSpeed JSON. Only keys written in the recipe can contradict it.")
+    overrides: dict[str, Any] = key({}, "Raw DeepSpeed keys, merged last.")
+
+
+class Launch(Section):
+    nproc: int | None = key(None, "Ranks on this node. Default: every visible GPU, else 1.", ge=1)
+    gpu_ids: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_listed)] | None = key(
+        None, "Which of the visible GPUs to use."
+    )
+    nnodes: int | None = key(None, "Nodes in the run. Default: from NNODES or SLURM, else 1.", ge=1)
+    node_rank: int | None = key(None, "This node's number. Default: from NODE_RANK or SLURM.", ge=0)
+    master_addr: str | None = key(None, "Node 0's address. Default: from MASTER_ADDR or SLURM.")
+    master_port: int | None = key(None, "A free port on node 0. Default: MASTER_PORT, else 29500.", ge=1, le=65535)
+    timeout: float = key(1800, "Seconds to wait for another rank or node before giving up.", gt=0)
+
+
+class Reference(Section):
+    model: str | None = key(None, "A model or an adapter. Default: the policy as it started.")
+    dtype: DType | None = key(None, "Gives the reference a copy of its own, in this precision.")
+    precompute: bool = key(False, "DPO and KTO: work out its log-probs once, then free it.")
+    deepspeed: DeepSpeed | None = key(None, "Gives the reference a copy of its own, with this layout.")
+
+
+class RewardFunction(Section):
+    name: str = key(..., "`file.py:name` or `module:name`.", pattern=r"^.+:[A-Za-z_][\w.]*$")
+    weight: float = key(1.0, "Its weight in the score.")
+
+
+class Reward(Section):
+    model: str | None = key(None, "A reward adapter or a whole sequence classifier.")
+    weight: float = key(1.0, "The model's weight in the score.")
+    base_adapter: str | None = key(None, "An adapter that lay under `reward.model` when that was trained.")
+    label: int | str | None = key(None, "For a classifier with several outputs: the one whose logit is the score.")
+    input: Literal["full", "response"] = key("full", "Whether the model reads the prompt too.")
+    functions: Annotated[list[Annotated[RewardFunction, _shorthand("name")]], BeforeValidator(_listed)] = key(
+        [], "Python functions, called as TRL calls them."
+    )
+    dtype: DType | None = key(None, "Gives the model a copy of its own, in this precision.")
+    deepspeed: DeepSpeed | None = key(None, "Gives the model a copy of its own, with this layout.")
+
+
+class Critic(Section):
+    model: str | None = key(
+        None, "Default: the reward model if it has the policy's vocabulary, else the policy with a fresh head."
+    )
+    learning_rate: float | None = key(None, "Default: `train.learning_rate`.", ge=0)
+    lora: Lora | Literal["same"] | None = key("same", "As `lora`, which `same` copies; null trains all weights.")
+    warmup_steps: float = key(0, "Train only the critic at first: a count, or a share of the run if under 1.", ge=0)
+    dtype: DType | None = key(None, "Only for a critic with its own base. Default: the policy's.")
+    deepspeed: DeepSpeed | None = key(None, "Only for a critic with its own base. Default: the policy's.")
+
+
+class Rollout(Section):
+    prompts_per_step: int | None = key(None, "Default: enough for one optimizer step.", ge=1)
+    max_new_tokens: int = key(128, "The longest response.", ge=1)
+    min_new_tokens: int = key(0, "A response cannot stop before it has this many tokens.", ge=0)
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = key(
+        [], "Strings that end a response, beside the model's stop tokens."
+    )
+    temperature: float = key(1.0, "For sampling and for all log-probs.", gt=0)
+    top_p: float = key(1.0, "Sample from the likeliest tokens that add up to this.", gt=0, le=1)
+    top_k: int = key(0, "Sample from this many tokens; 0 is all, 1 is greedy.", ge=0)
+    repetition_penalty: float = key(1.0, "Above 1, tokens already seen become less likely.", gt=0)
+    mode: RolloutMode = key("auto", "Where the weights are while sampling. `auto` takes the fastest that fits.")
+    tensor_parallel_size: int | None = key(None, "Ranks that share one generation copy.", ge=2)
+    micro_batch_size: int | None = key(None, "The most responses that one rank samples at once. Default: 32.", ge=1)
+
+
+class Ppo(Section):
+    update_epochs: int = key(1, "Passes over each rollout.", ge=1)
+    kl_coef: float = key(0.05, "The weight of the KL penalty in the reward.", ge=0)
+    kl_target: float | None = key(None, "KL per sequence. Turns on the adaptive `kl_coef`.", gt=0)
+    kl_horizon: int = key(10_000, "Roughly how many sequences the adaptive `kl_coef` takes to react.", ge=1)
+    clip_range: float = key(0.2, "How far the probability ratio may move from 1.", gt=0)
+    dual_clip: float | None = key(None, "Cap the loss of a bad token at this many times its advantage.", gt=1)
+    value_clip_range: float | None = key(0.2, "How far a value may move within a rollout's updates.", gt=0)
+    value_coef: float = key(0.1, "The weight of the value loss.", ge=0)
+    gamma: float = key(1.0, "The discount.", gt=0, le=1)
+    lam: float = key(0.95, "GAE's lambda.", ge=0, le=1)
+    score_center: bool = key(True, "Subtract the mean score of the first rollout, which the starting policy wrote.")
+    score_norm: bool = key(False, "Divide scores by their running standard deviation.")
+    score_clip: float | None = key(None, "Then clip them to plus or minus this.", gt=0)
+    missing_stop_penalty: float = key(0.0, "Taken from the score of a response that hit the length limit.", ge=0)
+    ptx_data: Sources | None = key(None, "Text or conversations for an added language-model loss.")
+    ptx_coef: float = key(0.0, "The weight of that loss.", ge=0)
+    ema_decay: float | None = key(None, "Keep a moving average of the policy, saved in `final/ema/`.", gt=0, lt=1)
+
+
+class Grpo(Section):
+    group_size: int = key(8, "Responses per prompt.", ge=2)
+    advantage: Literal["grpo", "dr_grpo", "rloo"] = key("grpo", "How a response is compared with its group.")
+    update_epochs: int = key(1, "Passes over each rollout.", ge=1)
+    kl_coef: float = key(0.0, "The weight of the KL term. At 0, no copy of the model is loaded for it.", ge=0)
+    clip_range: float = key(0.2, "How far the probability ratio may move from 1.", gt=0)
+
+
+class Dpo(Section):
+    beta: float = key(0.1, "How strongly the margin counts; in ORPO, the weight of the odds-ratio term.", gt=0)
+    loss: Literal["sigmoid", "ipo", "hinge", "robust", "simpo", "orpo"] = key(
+        "sigmoid", "`simpo` and `orpo` need no reference."
+    )
+    label_smoothing: float = key(0.0, "The share of wrong labels, for `sigmoid`, `robust` and `simpo`.", ge=0, lt=0.5)
+    sft_coef: float = key(0.0, "The weight of an added SFT loss on the chosen answers.", ge=0)
+    simpo_gamma: float = key(0.5, "SimPO's target margin.", ge=0)
+
+
+class Kto(Section):
+    beta: float = key(0.1, "How strongly the log-ratio counts.", gt=0)
+    desirable_weight: float = key(1.0, "The weight of rows labelled good.", ge=0)
+    undesirable_weight: float = key(1.0, "The weight of rows labelled bad.", ge=0)
+
+
+def _section(kind: type[Section], help: str) -> Any:
+    return Field(default_factory=kind, description=help)
+
+
+class Recipe(Section):
+    """One stage of training."""
+
+    stage: StageKind = key(..., "What is trained.")
+    output_dir: str = key(..., "The run folder.", min_length=1)
+    seed: int = key(0, "Fixes the row order, new weights and every sampled token.", ge=0)
+    model: Model = key(..., "The model to train.")
+    lora: Lora | None = key(None, "With neither this nor `model.adapter`, all weights train.")
+    data: Data = key(..., "The rows.")
+    train: Train = _section(Train, "The optimizer, batches, saving and logging.")
+    deepspeed: DeepSpeed | None = key(
+        None, "Left out: plain torch for one fp32 rank, stage 1 for one half-precision rank, stage 2 for several ranks."
+    )
+    launch: Launch = _section(Launch, "Ranks and nodes.")
+    reference: Reference = _section(Reference, "The frozen model that the policy is kept close to.")
+    reward: Reward = _section(Reward, "What scores a response.")
+    critic: Critic = _section(Critic, "PPO's value model.")
+    rollout: Rollout = _section(Rollout, "How responses are sampled.")
+    ppo: Ppo = _section(Ppo, "PPO's arithmetic.")
+    grpo: Grpo = _section(Grpo, "GRPO, Dr. GRPO and RLOO.")
+    dpo: Dpo = _section(Dpo, "DPO and its variants.")
+    kto: Kto = _section(Kto, "KTO.")
+
+    @property
+    def is_rl(self) -> bool:
+        return self.stage in RL_STAGES
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora is not None or self.model.adapter is not None
+
+    def dump(self) -> dict[str, Any]:
+        """Return plain data that validates to this recipe again, without the sections that the stage does not read."""
+        unused = {name for name, stages in SECTION_STAGES.items() if self.stage not in stages}
+        return self.model_dump(mode="json", exclude=unused)

@@ -1,0 +1,1 @@
+"""The trainer adapters, one per stage."""

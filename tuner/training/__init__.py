@@ -1,0 +1,1 @@
+"""The loop, the stage protocol, batching and schedules."""
