@@ -1,0 +1,213 @@
+"""Copies of a run's metrics for TensorBoard, Weights & Biases and MLflow. A tracker that fails never stops training."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from tuner import console
+from tuner.recipe.schema import Train
+
+IDS_FILE = "trackers.json"
+TRACKER_FILES = (IDS_FILE, "tensorboard", "wandb", "mlflow")
+
+Outcome = Literal["finished", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class _Start:
+    folder: Path
+    project: str
+    name: str
+    config: dict[str, Any]
+    run_id: str | None
+    first_step: int
+
+
+class _Tracker(Protocol):
+    run_id: str | None
+
+    def __init__(self, start: _Start) -> None: ...
+    def log(self, step: int, metrics: dict[str, float]) -> None: ...
+    def close(self, outcome: Outcome) -> None: ...
+
+
+class _TensorBoard:
+    run_id: str | None = None
+
+    def __init__(self, start: _Start) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._writer = EventFileWriter(str(start.folder / "tensorboard"))
+        # This mark tells readers to forget what earlier event files hold from this step on.
+        self._write(start.first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._write(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in metrics.items()]})
+
+    def close(self, outcome: Outcome) -> None:
+        self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+        self._writer.flush()
+
+
+class _WeightsAndBiases:
+    def __init__(self, start: _Start) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            dir=start.folder,
+            project=start.project,
+            name=start.name,
+            config=start.config,
+            id=start.run_id,
+            resume="allow" if start.run_id else None,
+            allow_val_change=True,
+            reinit="create_new",
+            # By default it takes over the terminal, and waits for ever for a login or a last upload.
+            settings=wandb.Settings(console="off", login_timeout=60, finish_timeout=300),
+        )
+        self.run_id: str | None = self._run.id
+        # Its own step may only rise: it would drop an evaluation that follows its step, and steps that are run again.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log({**metrics, "step": step})
+
+    def close(self, outcome: Outcome) -> None:
+        self._run.finish(exit_code=int(outcome == "failed"))
+
+
+class _MLflow:
+    def __init__(self, start: _Start) -> None:
+        import mlflow
+
+        self._client = mlflow.MlflowClient(None if mlflow.is_tracking_uri_set() else self._local_store(start.folder))
+        self._stored: set[tuple[str, int]] = set()
+        self.run_id: str | None = self._reopen(start) or self._create(start)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        new = [Metric(name, value, now, step) for name, value in metrics.items() if (name, step) not in self._stored]
+        self._client.log_batch(str(self.run_id), metrics=new)
+
+    def close(self, outcome: Outcome) -> None:
+        status = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome]
+        self._client.set_terminated(str(self.run_id), status)
+
+    @staticmethod
+    def _local_store(folder: Path) -> str:
+        (folder / "mlflow").mkdir(exist_ok=True)
+        return f"sqlite:///{folder.resolve() / 'mlflow' / 'mlflow.db'}"
+
+    def _create(self, start: _Start) -> str:
+        from mlflow.entities import Param
+
+        experiment = self._client.get_experiment_by_name(start.project)
+        experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(start.project)
+        run_id = self._client.create_run(experiment_id, run_name=start.name).info.run_id
+        self._client.log_batch(run_id, params=[Param(name, str(value)) for name, value in _dotted(start.config)])
+        return run_id
+
+    def _reopen(self, start: _Start) -> str | None:
+        from mlflow.exceptions import MlflowException
+
+        if start.run_id is None:
+            return None
+        try:
+            run = self._client.get_run(start.run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            console.warn(f"mlflow has no run {start.run_id} to continue, so the metrics go to a new run")
+            return None
+        self._client.update_run(start.run_id, status="RUNNING")
+        # MLflow cannot delete a point, so a step that is run again keeps the one that it has.
+        for name in run.data.metrics:
+            history = self._client.get_metric_history(start.run_id, name)
+            self._stored |= {(name, point.step) for point in history if point.step >= start.first_step}
+        return start.run_id
+
+
+# Each name is also that of the package to import, and of the extra that installs it.
+_KINDS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases, "mlflow": _MLflow}
+
+
+class Trackers:
+    """The trackers of `train.report_to`, for rank 0.
+
+    A folder that has been tracked before continues the same tracker runs. `first_step` is the first step that will be
+    logged: 0 for a fresh run, one more than the checkpoint's step for a resumed one.
+    """
+
+    def __init__(self, train: Train, folder: Path, config: dict[str, Any], *, first_step: int = 0) -> None:
+        self._open: dict[str, _Tracker] = {}
+        project, run_name = train.project or "tuner", train.run_name or folder.resolve().name
+        for name in dict.fromkeys(train.report_to):
+            with self._dropping(name):
+                folder.mkdir(parents=True, exist_ok=True)
+                ids = _read_ids(folder)
+                self._open[name] = _KINDS[name](_Start(folder, project, run_name, config, ids.get(name), first_step))
+                if run_id := self._open[name].run_id:
+                    _write_ids(folder, ids | {name: run_id})
+
+    def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        """Record a step or an evaluation. Both may have the same step."""
+        numbers = {name: float(value) for name, value in metrics.items() if name != "step" and value is not None}
+        for name, tracker in list(self._open.items()):
+            with self._dropping(name):
+                tracker.log(step, numbers)
+
+    def close(self, outcome: Outcome = "finished") -> None:
+        for name in list(self._open):
+            with self._dropping(name):
+                self._open.pop(name).close(outcome)
+
+    @contextmanager
+    def _dropping(self, name: str) -> Iterator[None]:
+        """Give up on a tracker at its first error: its client has retried already, and would hold up every step."""
+        try:
+            yield
+        except Exception as error:
+            console.warn(f"{name} failed, and the run goes on without it: {type(error).__name__}: {error}")
+            if tracker := self._open.pop(name, None):
+                with suppress(Exception):
+                    tracker.close("failed")
+
+
+def missing_packages(train: Train) -> list[str]:
+    return [
+        f'train.report_to: {name} is not installed. In tuner\'s source folder, run: pip install ".[{name}]"'
+        for name in dict.fromkeys(train.report_to)
+        if find_spec(name) is None
+    ]
+
+
+def _read_ids(folder: Path) -> dict[str, str]:
+    path = folder / IDS_FILE
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def _write_ids(folder: Path, ids: dict[str, str]) -> None:
+    partial = folder / f"{IDS_FILE}.partial"
+    partial.write_text(json.dumps(ids, indent=2) + "\n")
+    partial.replace(folder / IDS_FILE)
+
+
+def _dotted(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
