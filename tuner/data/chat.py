@@ -1,0 +1,296 @@
+"""A model's tokenizer and chat template, as every stage uses them."""
+
+import hashlib
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tuner.data import hub
+from tuner.data.examples import Tokens
+from tuner.data.rows import BadRow, Message, Tools, turn
+from tuner.data.templates import CLOSE_WITH_EOS, OPEN_WITH_BOS, SHIPPED, Rendered, Template
+from tuner.errors import InputError
+from tuner.recipe.schema import Model
+
+if TYPE_CHECKING:
+    from tuner.recipe.loading import Pipeline
+
+# Tells a model that was trained with `chat_template: none` from one that merely has no template.
+_NONE_MARKER = "no_chat_template.json"
+_GENERATION_CONFIG = "generation_config.json"
+
+
+@dataclass(eq=False)
+class Chat:
+    tokenizer: Any
+    form: Template | None  # None: text is used as it is
+    opening_ids: tuple[int, ...]  # what starts text that no template formats: BOS, or nothing
+    closing_ids: tuple[int, ...]  # what follows an answer's text
+    stop_ids: tuple[int, ...] = ()
+    added_ids: tuple[int, ...] = ()
+    notes: list[str] = field(default_factory=list)
+    generation_config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def template(self) -> str | None:
+        return self.form.source if self.form else None
+
+    @property
+    def pad_id(self) -> int:
+        """Any id would do: padding is found by length."""
+        return next((id for id in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id) if id is not None), 0)
+
+    def prompt_ids(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
+        """Return the ids that an answer to `prompt` continues."""
+        messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
+        try:
+            return self.encode([Rendered(self.render_prompt(messages, tools), [])])[0].ids
+        except BadRow as error:
+            raise InputError(f"Cannot format the prompt: {error}.") from None
+
+    def render_prompt(self, messages: list[Message], tools: Tools = None) -> str:
+        if self.form:
+            return self.form.render(messages, tools, prompt=True)
+        return "".join(message["content"] for message in messages)
+
+    def render_answers(self, messages: list[Message], tools: Tools, count: int) -> Rendered:
+        """Render a conversation that ends in an answer, with its last `count` answers as the spans to train."""
+        if self.form:
+            return self.form.render_answers(messages, tools, count)
+        text, spans = "", []
+        for message in messages:
+            closing = self.tokenizer.eos_token if message is messages[-1] else ""
+            start, text = len(text), text + message["content"].removesuffix(closing) + closing
+            if message["role"] == "assistant":
+                spans.append((start, len(text)))
+        return Rendered(text, spans[-count:])
+
+    def encode(self, texts: Sequence[Rendered], *, raw: bool = False) -> list[Tokens]:
+        """Tokenise whole texts. A token that straddles the edge of a span is a target, so no answer text is lost.
+
+        `raw` text, like all text where there is no template, gets its BOS here.
+        """
+        if not texts:
+            return []
+        with_offsets = self.tokenizer.is_fast and any(text.spans for text in texts)
+        batch = self._tokenize([text.text for text in texts], return_offsets_mapping=with_offsets)
+        opening = list(self.opening_ids) if raw or not self.form else []
+        encoded = []
+        for index, (text, ids) in enumerate(zip(texts, batch["input_ids"], strict=True)):
+            targets = [False] * len(ids)
+            for start, end in text.spans:
+                if with_offsets:
+                    offsets = batch["offset_mapping"][index]
+                    first = bisect_right(offsets, start, key=itemgetter(1))
+                    last = bisect_left(offsets, end, key=itemgetter(0))
+                else:
+                    first, last = self._shared_tokens(text.text[:start], ids), len(self.text_ids(text.text[:end]))
+                targets[first:last] = [True] * len(targets[first:last])
+            if ids[: len(opening)] != opening:
+                ids, targets = opening + ids, [False] * len(opening) + targets
+            encoded.append(Tokens(ids, [False, *targets[1:]] if ids else []))
+        return encoded
+
+    def text_ids(self, text: str) -> list[int]:
+        """Tokenise text and add nothing."""
+        return self._tokenize(text)["input_ids"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        kept = [id for id in ids if id not in self.stop_ids]
+        return self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """Decode with the special tokens left in."""
+        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def same_vocabulary(self, other: "Chat") -> bool:
+        return self._vocabulary_digest == other._vocabulary_digest
+
+    def identity(self) -> list[Any]:
+        """Return everything that decides which ids a text gets."""
+        rules = type(self.tokenizer).__name__
+        if self.tokenizer.is_fast:
+            self.text_ids("")  # resets the padding and truncation that the backend keeps from its last call
+            rules = hashlib.sha256(self.tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+        special = self.tokenizer.special_tokens_map
+        return [rules, self._vocabulary_digest, special, self.template, self.opening_ids, self.closing_ids]
+
+    def save(self, folder: str | Path) -> None:
+        """Write the tokenizer, the template and the stop ids. A generation config that is there keeps its other keys."""
+        folder = Path(folder)
+        self.tokenizer.save_pretrained(folder)
+        if self.form:
+            (folder / _NONE_MARKER).unlink(missing_ok=True)
+        else:
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
+            (folder / _NONE_MARKER).write_text('{"chat_template": "none"}\n')
+        config = self.generation_config | hub.read_json(str(folder), _GENERATION_CONFIG)
+        config |= {"eos_token_id": list(self.stop_ids), "pad_token_id": self.pad_id}
+        config.pop("_from_model_config", None)  # it lets the model's config override the stop ids
+        (folder / _GENERATION_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+    def _tokenize(self, text: str | list[str], **options: Any) -> Any:
+        return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
+
+    def _shared_tokens(self, prefix: str, ids: list[int]) -> int:
+        prefix_ids = self.text_ids(prefix)
+        return next((i for i, (a, b) in enumerate(zip(prefix_ids, ids, strict=False)) if a != b), len(prefix_ids))
+
+    @cached_property
+    def _vocabulary_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
+
+
+def load_chat(model: Model) -> Chat:
+    """Load the tokenizer and template of a model that is trained or sampled from."""
+    tokenizer = _load_tokenizer(model.name_or_path, model.adapter, model.revision, model.trust_remote_code)
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"{model.name_or_path}: its tokenizer has no EOS token. Choose a causal language model.")
+    notes: list[str] = []
+    added_ids = _add_tokens(tokenizer, model.special_tokens, notes)
+    source = _choose_template(model, tokenizer, notes)
+    form = None if source is None else _complete(source, tokenizer, model.chat_template or model.name_or_path, notes)
+    tokenizer.chat_template = form.source if form else None
+
+    config = hub.read_json(model.name_or_path, _GENERATION_CONFIG, model.revision)
+    adapter_config = hub.read_json(model.adapter, _GENERATION_CONFIG) if model.adapter else {}
+    stops = [tokenizer.convert_tokens_to_ids(form.closing_token)] if form else []
+    for ids in (tokenizer.eos_token_id, adapter_config.get("eos_token_id"), config.get("eos_token_id")):
+        stops += ids if isinstance(ids, list) else [ids]
+    stop_ids = tuple(dict.fromkeys(id for id in stops if id is not None and 0 <= id < len(tokenizer)))
+
+    template_uses_bos = form and "bos_token" in form.source and form.probe.startswith(tokenizer.bos_token or "\0")
+    opening = (tokenizer.bos_token_id,) if template_uses_bos else _own_framing(tokenizer)[0]
+    return Chat(tokenizer, form, opening, _closing_ids(tokenizer, form), stop_ids, added_ids, notes, config)
+
+
+def load_scorer_chat(name_or_path: str, adapter: str | None = None, *, trust_remote_code: bool = False) -> Chat:
+    """Load the tokenizer and template of a reward model, exactly as it was trained with them."""
+    tokenizer = _load_tokenizer(name_or_path, adapter, None, trust_remote_code)
+    opening, closing = _own_framing(tokenizer)
+    source = _saved_template(Model(name_or_path=name_or_path, adapter=adapter, trust_remote_code=trust_remote_code), tokenizer)
+    form = _compile(source, tokenizer, adapter or name_or_path) if source and source != "none" else None
+    return Chat(tokenizer, form, opening, _closing_ids(tokenizer, form) if source else closing)
+
+
+def model_for_stage(pipeline: "Pipeline", name: str) -> Model:
+    """Return a stage's model with what earlier stages will write replaced by what they start from."""
+    model = pipeline.stages[name].model
+    earlier = list(pipeline.stages)[: list(pipeline.stages).index(name)]
+    writers = {Path(pipeline.stages[stage].output_dir, "final").absolute(): stage for stage in earlier}
+    writer = writers.get(Path(model.adapter or model.name_or_path).absolute())
+    if writer is None:
+        return model
+    start = model_for_stage(pipeline, writer)
+    return start.model_copy(
+        update={
+            "chat_template": model.chat_template or start.chat_template,
+            "rope_scaling": model.rope_scaling or start.rope_scaling,
+            "special_tokens": list(dict.fromkeys([*start.special_tokens, *model.special_tokens])),
+        }
+    )
+
+
+def chat_for_stage(pipeline: "Pipeline", name: str) -> Chat:
+    """Return the chat that a stage will have, whether or not the stages before it have run."""
+    return load_chat(model_for_stage(pipeline, name))
+
+
+def _load_tokenizer(base: str, adapter: str | None, revision: str | None, trust_remote_code: bool) -> Any:
+    if adapter and hub.has_tokenizer(adapter):
+        return hub.load_tokenizer(adapter, trust_remote_code=trust_remote_code)
+    return hub.load_tokenizer(base, revision, trust_remote_code=trust_remote_code)
+
+
+def _add_tokens(tokenizer: Any, tokens: list[str], notes: list[str]) -> tuple[int, ...]:
+    size = len(tokenizer)
+    tokenizer.add_tokens(list(tokens), special_tokens=True)
+    ids = dict(zip(tokens, tokenizer.convert_tokens_to_ids(list(tokens)), strict=True))
+    if known := [token for token, id in ids.items() if id < size]:
+        notes.append(f"The vocabulary already has {', '.join(known)}, so no rows are added for them.")
+    return tuple(id for id in ids.values() if id >= size)
+
+
+def _choose_template(model: Model, tokenizer: Any, notes: list[str]) -> str | None:
+    source = _named_template(model) if model.chat_template else _saved_template(model, tokenizer)
+    if source is None:
+        notes.append("The model has no chat template, so `plain` is used. `model.chat_template` chooses another.")
+        source = SHIPPED["plain"].read_text(encoding="utf-8")
+    return None if source == "none" else source
+
+
+def _saved_template(model: Model, tokenizer: Any) -> str | None:
+    """Return the adapter's template, else the base's. `none` counts as one."""
+    if model.adapter and hub.has_tokenizer(model.adapter):
+        if source := _template_of(model.adapter, tokenizer):
+            return source
+        try:
+            tokenizer = hub.load_tokenizer(model.name_or_path, model.revision, trust_remote_code=model.trust_remote_code)
+        except InputError:  # the base may be weights alone
+            return None
+    return _template_of(model.name_or_path, tokenizer, model.revision)
+
+
+def _template_of(name: str, tokenizer: Any, revision: str | None = None) -> str | None:
+    source = tokenizer.chat_template
+    if isinstance(source, dict):
+        source = source.get("default")
+    return source or ("none" if hub.find_file(name, _NONE_MARKER, revision) else None)
+
+
+def _named_template(model: Model) -> str:
+    name = str(model.chat_template)
+    if name == "none":
+        return name
+    path = SHIPPED.get(name, Path(name))
+    if path.is_file():
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"model.chat_template: cannot read {name} as UTF-8 text: {error}") from None
+    if not path.is_dir() and ("/" not in name or path.suffix in (".jinja", ".j2")):
+        raise InputError(
+            f"model.chat_template: `{name}` is not a file or a model id, nor one of {', '.join(SHIPPED)}, none."
+        )
+    source = _template_of(name, hub.load_tokenizer(name, trust_remote_code=model.trust_remote_code))
+    if source is None:
+        raise InputError(f"model.chat_template: {name} has no chat template. Try one of {', '.join(SHIPPED)}.")
+    return source
+
+
+def _compile(source: str, tokenizer: Any, name: str) -> Template:
+    try:
+        return Template(source, tokenizer)
+    except BadRow as error:
+        raise InputError(f"{name}: {error}. Mend it, or choose another `model.chat_template`.") from None
+
+
+def _complete(source: str, tokenizer: Any, name: str, notes: list[str]) -> Template:
+    """Give a template the closing token and the BOS that it lacks."""
+    form = _compile(source, tokenizer, name)
+    if form.closing_token is None:
+        notes.append(f"The template closes answers with no token of this vocabulary, so {tokenizer.eos_token} is added.")
+        form = _compile(CLOSE_WITH_EOS + form.source, tokenizer, name)
+    if _own_framing(tokenizer)[0] == (tokenizer.bos_token_id,) and not form.probe.startswith(tokenizer.bos_token):
+        form = _compile(OPEN_WITH_BOS + form.source, tokenizer, name)
+    return form
+
+
+def _own_framing(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the ids that the tokenizer itself puts before and after a text."""
+    bare, framed = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
+    start = next((index for index in range(len(framed)) if framed[index : index + len(bare)] == bare), 0)
+    return tuple(framed[:start]), tuple(framed[start + len(bare) :])
+
+
+def _closing_ids(tokenizer: Any, form: Template | None) -> tuple[int, ...]:
+    if form is None:
+        return (tokenizer.eos_token_id,)
+    # Tokenised in place, since many tokenizers put a space before text that stands alone.
+    whole, head = tokenizer([form.probe, form.probe.removesuffix(form.tail)], add_special_tokens=False)["input_ids"]
+    return tuple(whole[len(head) :])

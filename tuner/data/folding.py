@@ -1,0 +1,49 @@
+"""Write system turns and tool use into the text of ordinary turns, for templates that have no form for them."""
+
+import json
+
+from tuner.data.rows import Message, Tools, turn
+
+
+def uses_tool_turns(messages: list[Message]) -> bool:
+    return any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+
+
+def fold_tool_list(messages: list[Message], tools: Tools) -> list[Message]:
+    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools or [])
+    text = f"You can call these tools:\n<tools>\n{listing}\n</tools>"
+    if messages[0]["role"] == "system":
+        return [turn("system", f"{messages[0]['content']}\n\n{text}"), *messages[1:]]
+    return [turn("system", text), *messages]
+
+
+def fold_tool_turns(messages: list[Message]) -> list[Message]:
+    folded: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool":
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if folded and folded[-1]["role"] == "user":
+                result = f"{folded.pop()['content']}\n{result}"
+            folded.append(turn("user", result))
+        elif "tool_calls" in message:
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
+            parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            folded.append(turn("assistant", "\n".join(part for part in parts if part)))
+        else:
+            folded.append(message)
+    return folded
+
+
+def fold_system(messages: list[Message], keep_first: bool) -> list[Message]:
+    """Put each system turn at the head of the user turn that follows it."""
+    folded: list[Message] = []
+    joining = False
+    for index, message in enumerate(messages):
+        is_folded = message["role"] == "system" and not (keep_first and index == 0)
+        if is_folded:
+            message = turn("user", message["content"])
+        if joining and message["role"] == "user":
+            message = turn("user", f"{folded.pop()['content']}\n\n{message['content']}")
+        folded.append(message)
+        joining = is_folded
+    return folded

@@ -1,0 +1,88 @@
+"""Find a model's tokenizer and small files in a folder, in the hub cache or on the hub, and fail fast if they are not."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import InputError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_TIMEOUT_SECONDS = 10
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+@cache
+def _why_unreachable(name: str, revision: str | None) -> str | None:
+    """Ask the hub once, because its own downloads retry for minutes before they give up."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "tokenizer_config.json", revision=revision), timeout=_TIMEOUT_SECONDS)
+    except EntryNotFoundError:
+        return None
+    except Exception as error:  # the HTTP client's errors share no base with the hub's
+        return first_line(error)
+    return None
+
+
+def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
+    if not is_hub_id(name):
+        path = Path(name) / filename
+        return path if path.is_file() else None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    offline = _why_unreachable(name, revision) is not None
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision, local_files_only=offline))
+    except (EntryNotFoundError, OSError, ValueError):
+        return None
+
+
+def read_json(name: str, filename: str, revision: str | None = None) -> dict[str, Any]:
+    """Return one of a model's JSON files, or nothing if it has no such file."""
+    path = find_file(name, filename, revision)
+    if path is None:
+        return {}
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: not a JSON object ({error}). Restore the file.") from None
+
+
+def has_tokenizer(name: str) -> bool:
+    return any(find_file(name, filename) for filename in ("tokenizer_config.json", "tokenizer.json"))
+
+
+def load_tokenizer(name: str, revision: str | None = None, *, trust_remote_code: bool = False) -> Any:
+    if not is_hub_id(name) and not Path(name).is_dir():
+        raise InputError(f"{name}: no such model folder. Give a folder or a hub id such as `org/name`.")
+    from transformers import AutoTokenizer
+
+    unreachable = _why_unreachable(name, revision) if is_hub_id(name) else None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code, local_files_only=unreachable is not None
+        )
+        # Given a config and no tokenizer files, transformers makes a tokenizer of special tokens alone.
+        if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1:
+            return tokenizer
+        cause = "it has no tokenizer files"
+    except Exception as error:  # each tokenizer backend fails in its own way
+        cause = first_line(error)
+    if unreachable:
+        raise InputError(
+            f"{name}: not a folder, not in the hub cache, and the hub does not serve it ({unreachable}). "
+            "Check the name, log in with `hf auth login` if the model is gated, or give a local folder."
+        )
+    raise InputError(f"{name}: cannot load the tokenizer: {cause}")

@@ -1,0 +1,130 @@
+"""Bring OpenAI and ShareGPT turns, tool lists and single cells to the forms that chat templates expect."""
+
+import ast
+import json
+import math
+import re
+from typing import Any
+
+from tuner.data.rows import BadRow, Message, Tools, turn
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+}
+_KEPT_FIELDS = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
+_SERIALISED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+def as_text(value: Any, column: str) -> str:
+    if isinstance(value, str):
+        return value
+    if is_missing(value):
+        raise BadRow(f"`{column}` is null")
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    raise BadRow(f"`{column}` should be text, not a {'mapping' if isinstance(value, dict) else type(value).__name__}")
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def holds_turns(value: Any) -> bool:
+    return isinstance(value, list | dict) or (isinstance(value, str) and bool(_SERIALISED_TURNS.match(value)))
+
+
+def parse_nested(value: Any, column: str) -> Any:
+    """Read a list or mapping that was saved as text, as tables do: in JSON or in Python's notation."""
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            parsed = parse(value.strip())
+            json.dumps(parsed, ensure_ascii=False).encode()
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        return parsed
+    raise BadRow(f"`{column}` should hold JSON, but holds {value[:40]!r}")
+
+
+def as_turns(value: Any, column: str) -> list[Message]:
+    value = parse_nested(value, column)
+    items = [value] if isinstance(value, dict) else value
+    if not isinstance(items, list):
+        raise BadRow(f"`{column}` is null" if is_missing(value) else f"`{column}` should be a list of turns")
+    turns: list[Message] = []
+    for number, item in enumerate(items):
+        message = _as_turn(item, f"{column}[{number}]")
+        if "tool_calls" in message and turns and turns[-1]["role"] == "assistant" and not message["content"]:
+            turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            turns.append(message)
+    return turns
+
+
+def as_history(value: Any, column: str) -> list[Message]:
+    """Read Alpaca's earlier exchanges: pairs of a question and its answer."""
+    value = parse_nested(value, column)
+    if isinstance(value, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
+        roles = ("user", "assistant")
+        return [turn(role, as_text(text, column)) for pair in value for role, text in zip(roles, pair, strict=True)]
+    return as_turns(value, column)
+
+
+def as_tools(value: Any, column: str) -> Tools:
+    value = parse_nested(value, column)
+    tools = [parse_nested(tool, column) for tool in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow(f"`{column}` should be a list of tool descriptions")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def _as_turn(item: Any, where: str) -> Message:
+    if isinstance(item, str) and item.lstrip().startswith("{"):
+        item = parse_nested(item, where)
+    if not isinstance(item, dict):
+        raise BadRow(f"`{where}` should be a mapping with `role` and `content`")
+    fields = {str(key).strip().lower(): value for key, value in item.items() if value is not None}
+    speaker = fields.get("role", fields.get("from"))
+    role = _ROLES.get(str(speaker).strip().lower())
+    if role is None:
+        found = "no role" if speaker is None else f"the role `{speaker}`"
+        raise BadRow(f"`{where}` has {found}; the roles are system, user, assistant and tool")
+    content = fields.get("content", fields.get("value", fields.get("text")))
+    calls = content if role == "call" else fields.get("tool_calls") or fields.get("function_call")
+    if calls:
+        text = "" if role == "call" or content is None else _content(content, role, where)
+        message = {**turn("assistant", text), "tool_calls": _as_calls(calls, where)}
+    else:
+        message = turn(role, _content(None if role == "call" else content, role, where))
+    message.update((key, fields[key]) for key in _KEPT_FIELDS if key in fields)
+    if role == "assistant" and fields.get("weight") == 0:
+        message["weight"] = 0
+    return message
+
+
+def _content(value: Any, role: str, where: str) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
+        if kinds := [part["type"] for part in value if not isinstance(part.get("text"), str)]:
+            raise BadRow(f"`{where}` has a part of type `{kinds[0]}`; only text can be trained on")
+        return "".join(part["text"] for part in value)
+    if role == "tool" and isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return as_text(value, where)
+
+
+def _as_calls(value: Any, where: str) -> list[dict[str, Any]]:
+    value = parse_nested(value, where)
+    calls = []
+    for call in value if isinstance(value, list) else [value]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadRow(f"`{where}` has a tool call with no name")
+        arguments = parse_nested(function.get("arguments") or {}, where)
+        identity = {"id": call["id"]} if call.get("id") else {}
+        calls.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
+    return calls
