@@ -170,7 +170,7 @@ _CHECKS: tuple[Callable[[_Run], str | None], ...] = (
 
 
 def is_evaluation(row: Row) -> bool:
-    return all(name == "step" or name.startswith("eval_") for name in row)
+    return any(name.startswith("eval_") for name in row)
 
 
 def _first_steps(rows: Iterable[Row]) -> list[Row]:
