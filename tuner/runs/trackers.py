@@ -117,7 +117,7 @@ class _MLflow:
         experiment = self._client.get_experiment_by_name(start.project)
         experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(start.project)
         run_id = self._client.create_run(experiment_id, run_name=start.name).info.run_id
-        self._client.log_batch(run_id, params=[Param(name, str(value)) for name, value in _dotted(start.config)])
+        self._client.log_batch(run_id, params=[Param(name, str(value)) for name, value in dotted(start.config)])
         return run_id
 
     def _reopen(self, start: _Start) -> str | None:
@@ -205,9 +205,9 @@ def _write_ids(folder: Path, ids: dict[str, str]) -> None:
     partial.replace(folder / IDS_FILE)
 
 
-def _dotted(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in mapping.items():
         if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{name}.")
+            yield from dotted(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

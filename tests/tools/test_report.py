@@ -1,0 +1,184 @@
+import json
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+import yaml
+
+from tuner.errors import InputError
+from tuner.tools.report import charts, write_report
+from tuner.tools.report.page import COLOURS
+
+
+class Page(HTMLParser):
+    """What a browser would make of a report: its elements, and the text that it shows."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.source, self.elements, self.pieces = path.read_text("utf-8"), [], []
+        self.feed(self.source)
+        self.text = " ".join(" ".join(self.pieces).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        if self.lasttag != "style":
+            self.pieces.append(data)
+
+    @property
+    def charts(self):
+        return re.findall(r"<figcaption>(\S+) .*?(<svg.*?</svg>)", self.source, re.DOTALL)
+
+
+def write_run(folder, metrics=(), *, stage="ppo", status="finished", recipe=None, **files):
+    folder.mkdir(parents=True)
+    recipe = {"stage": stage, "output_dir": str(folder), "model": {"name_or_path": "org/base"}} | (recipe or {})
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    (folder / "run.json").write_text(json.dumps({"status": status, "total_steps": 50}))
+    for name, rows in (files | {"metrics": metrics}).items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def line_of(svg, colour):
+    """The points of the last line drawn in a colour, with y upwards."""
+    path = re.findall(rf'<path d="([^"]+)" clip-path[^>]*stroke: {colour}', svg)[-1]
+    return [(float(x), -float(y)) for x, y in re.findall(r"[ML] (\S+) (\S+)", path)]
+
+
+def test_runs_share_their_axes_and_show_how_their_recipes_differ(tmp_path):
+    def run(name, scores, kl_coef):
+        rows = [{"step": step, "score": score} for step, score in enumerate(scores, 1)]
+        return write_run(tmp_path / name / "ppo", rows, recipe={"ppo": {"kl_coef": kl_coef, "lam": 0.95}})
+
+    page = Page(write_report([run("a", [0, 4, 2], 0.05), run("b", [4, 1], 0.2)]))
+    ((name, svg),) = page.charts
+    first, second = line_of(svg, COLOURS[0]), line_of(svg, COLOURS[1])
+    (left, zero), (_, four), (right, _) = first
+    values = [(1 + 2 * (x - left) / (right - left), 4 * (y - zero) / (four - zero)) for x, y in first + second]
+    assert name == "score"
+    assert [(round(x, 3), round(y, 3)) for x, y in values] == [(1, 0), (2, 4), (3, 2), (1, 4), (2, 1)]
+    assert "Keys that differ a/ppo b/ppo ppo.kl_coef 0.05 0.2 recipe.yaml" in page.text
+
+
+def test_an_unfinished_run_with_gaps_and_a_cut_line(tmp_path):
+    rows = [{"step": 0, "eval_loss": 3.0}, {"step": 1, "loss": 2.5, "grad_norm": None, "seconds": 61}]
+    rows += [{"step": 2, "loss": float("nan"), "seconds": 4, "peak_memory_mib": 1536}, {"step": 2, "eval_loss": 1.25}]
+    folder = write_run(tmp_path / "run", rows, stage="sft", status="running")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    page = Page(write_report([folder]))
+    assert "running 2 of 50 2.5 1.25 0:01:05 1.5" in page.text
+    assert [name for name, _ in page.charts] == ["loss", "seconds", "peak_memory_mib"]
+    assert len(re.findall(r"<use [^>]*stroke: #ffffff", page.charts[0][1])) == 2
+
+
+def test_each_stage_has_a_section_whether_or_not_it_has_started(tmp_path):
+    write_run(tmp_path / "warm", [{"step": 1, "loss": 2.0}], stage="sft")
+    write_run(tmp_path / "sft", stage="sft", status="failed")
+    write_run(tmp_path / "smoke", stage="kto")
+    stages = [{"stage": "sft", "name": "warm"}, {"stage": "sft"}, {"stage": "dpo"}]
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"stages": stages}))
+    text = Page(write_report([tmp_path])).text
+    found = re.findall(r"Stage: (\w+) .*?(finished|failed|not started) .*?(Curves|No metrics yet)", text)
+    assert found == [
+        ("warm", "finished", "Curves"),
+        ("sft", "failed", "No metrics yet"),
+        ("dpo", "not started", "No metrics yet"),
+    ]
+
+
+def test_samples_come_from_the_first_and_last_step(tmp_path):
+    scores = [3, 9, 0, 6, 1, 2, 4, 5, 7, 8]
+    rows = [
+        {
+            "step": step,
+            "prompt": [{"role": "user", "content": "Hi"}],
+            "response": f"answer-{step}-{score}",
+            "score": score,
+        }
+        for step in (1, 2, 3)
+        for score in scores
+    ]
+    held_out = [{"step": 3, "prompt": "a" * 9000 + "end", "response": "answer-held", "score": None}]
+    text = Page(write_report([write_run(tmp_path / "run", samples=rows, eval_samples=held_out)])).text
+    assert re.findall(r"answer-(\S+)", text) == ["held", "1-9", "1-6", "1-3", "1-0", "3-9", "3-6", "3-3", "3-0"]
+    assert "user: Hi" in text
+    assert f"[5,003 characters left out] {'a' * 1997}end" in text
+
+
+def test_text_is_never_markup_and_nothing_is_fetched(tmp_path):
+    markup = '</div></pre><b id="theirs">bold &amp; {{ 1 }}</b>'
+    folder = write_run(
+        tmp_path / '<b id="theirs">',
+        [{"step": 1, f"score/{markup}": 1.0}],
+        status=f'"{markup}',
+        recipe={"model": {"name_or_path": markup}},
+        samples=[{"step": 1, "prompt": markup, "response": f"{markup} \x1b[31m \ud83d", "score": 1}],
+    )
+    page = Page(write_report([folder]))
+    assert rf"{markup} {markup} \x1b[31m \ud83d" in page.text
+    assert not [tag for tag, attributes in page.elements if attributes.get("id") == "theirs" or tag == "script"]
+    links = [value for _, each in page.elements for name, value in each.items() if name.endswith(("href", "src"))]
+    assert {link[0] for link in links + re.findall(r"url\((.*?)\)", page.source)} == {"#"}
+
+
+def test_a_warning_says_when_it_held(tmp_path):
+    rows = [{"step": step, "kl": -1.0 if 11 <= step <= 25 else 0.0} for step in range(1, 41)]
+    text = Page(write_report([write_run(tmp_path / "run", rows)])).text
+    assert "from step 19, last seen at step 26 KL stays negative" in text
+
+
+def test_a_long_curve_is_thinned_but_keeps_its_spike_and_is_smoothed():
+    curve = {step: 100.0 if step == 7777 else float(step % 2) for step in range(1, 20_001)}
+    series = [charts.Series("#123456", curve, {})]
+    raw, smoothed = (line_of(charts.draw(series, smooth=smooth), "#123456") for smooth in (False, True))
+    zero, hundred = min(y for _, y in raw), max(y for _, y in raw)
+    assert len(raw) <= charts.MOST_POINTS + 2
+    assert sum(y > (zero + hundred) / 2 for _, y in raw) == 1
+    assert [100 * (y - zero) / (hundred - zero) for _, y in smoothed] == pytest.approx([0.55] * len(smoothed), abs=0.1)
+
+
+def test_only_an_earlier_report_is_overwritten(tmp_path):
+    folder = write_run(tmp_path / "run")
+    assert write_report([folder]) == write_report([folder]) == folder / "report.html"
+    (folder / "report.html").write_text("<p>my notes</p>")
+    with pytest.raises(InputError, match="not a report of tuner's"):
+        write_report([folder])
+    assert (folder / "report.html").read_text() == "<p>my notes</p>"
+    with pytest.raises(InputError, match="is a folder"):
+        write_report([folder], tmp_path)
+    with pytest.raises(InputError, match="cannot be written"):
+        write_report([folder], folder / "run.json" / "report.html")
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("recipe.yaml", None),
+        ("recipe.yaml", "a: ["),
+        ("recipe.yaml", "stages: 3"),
+        ("run.json", "[]"),
+        ("metrics.jsonl", '{"loss": 1}\n'),
+    ],
+)
+def test_a_damaged_folder_is_refused_by_file(tmp_path, file, content):
+    folder = write_run(tmp_path / "run")
+    (folder / file).unlink()
+    if content:
+        (folder / file).write_text(content)
+    with pytest.raises(InputError, match=file):
+        write_report([folder])
+
+
+def test_the_command_prints_the_path_and_never_imports_torch(tmp_path):
+    folder = write_run(tmp_path / "run", [{"step": 1, "loss": 2.0}])
+    output = tmp_path / "new" / "page.html"
+    program = "import sys; sys.modules['torch'] = None; from tuner.cli import main; main()"
+    command = [sys.executable, "-c", program, "report", str(folder), "-o", str(output)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (0, f"{output}\n"), result.stderr
+    assert [name for name, _ in Page(output).charts] == ["loss"]

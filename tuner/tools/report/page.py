@@ -1,0 +1,186 @@
+"""What the page shows, and in what order. The template escapes everything but the charts."""
+
+import colorsys
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib import resources
+from typing import Any
+
+import jinja2
+from matplotlib.colors import to_hex
+
+from tuner import __version__
+from tuner.console import printable
+from tuner.recipe.yaml_text import dump_yaml
+from tuner.runs import health
+from tuner.runs.jsonl import Row
+from tuner.runs.trackers import dotted
+from tuner.tools.report import charts
+from tuner.tools.report.reading import Run, Stage, number
+
+MARK = '<meta name="generator" content="tuner report">'
+COLOURS = ("#3b74d9", "#e07b1a", "#1a9c78", "#c94f9b", "#8a63d2", "#a89a12", "#25a5c4", "#d1483f")
+SAMPLES = 4
+LONGEST_TEXT = 4000
+
+# In the order of the page. Any other metric is charted too, after these.
+CAPTIONS = {
+    "score": "should rise",
+    "reward": "score less the KL penalty; should rise",
+    "kl": "per sequence; should grow slowly",
+    "response_length": "should stay under the cap",
+    "stop_rate": "should be near 1",
+    "entropy": "should drift down, not collapse",
+    "loss": "",
+    "accuracy": "chosen above rejected",
+    "margin": "chosen less rejected",
+    "policy_loss": "",
+    "value_loss": "",
+    "explained_variance": "should be positive and rise",
+    "equal_groups": "share of groups that teach nothing",
+    "ratio": "before the first update; should be 1",
+    "approx_kl": "old to new; should be under 0.02",
+    "clip_fraction": "should be under 0.2",
+    "sampler_kl": "should be under 0.01",
+    "kl_coef": "",
+    "grad_norm": "before clipping; should be steady",
+    "learning_rate": "",
+    "critic_learning_rate": "",
+    "tokens": "per step",
+    "seconds": "per step",
+    "peak_memory_mib": "the highest rank's",
+}
+UNSMOOTHED = ("learning_rate", "critic_learning_rate", "kl_coef", "peak_memory_mib")
+HEADLINES = ("score", "eval_score", "kl", "accuracy", "eval_accuracy", "loss", "eval_loss")
+
+
+@dataclass(frozen=True)
+class Member:
+    """One run's stage, among those that it is compared with."""
+
+    label: str
+    colour: str
+    stage: Stage
+
+
+def render(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(figure=_figure, text=_text, duration=_duration, yaml=dump_yaml)
+    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    sections = [_section(members) for members in _compared(runs)]
+    return template.render(mark=MARK, version=__version__, runs=runs, sections=sections, several=len(runs) > 1)
+
+
+def _compared(runs: Sequence[Run]) -> list[list[Member]]:
+    """Stages of one kind share their axes: each run's first with the others' first, and so on."""
+    groups: dict[tuple[str, int], list[Member]] = {}
+    for index, run in enumerate(runs):
+        seen: Counter[str] = Counter()
+        for stage in run.stages:
+            seen[stage.kind] += 1
+            member = Member(run.label, _colour(index), stage)
+            groups.setdefault((stage.kind, seen[stage.kind]), []).append(member)
+    return list(groups.values())
+
+
+def _colour(index: int) -> str:
+    if index < len(COLOURS):
+        return COLOURS[index]
+    golden_turn = 0.382  # of the colour wheel: hues never repeat
+    return to_hex(colorsys.hls_to_rgb(index * golden_turn % 1, 0.42, 0.45))
+
+
+def _section(members: list[Member]) -> dict[str, Any]:
+    stages = [member.stage for member in members]
+    headlines = [name for name in HEADLINES if any(stage.values(name) for stage in stages)]
+    return {
+        "title": " / ".join(dict.fromkeys(stage.name for stage in stages)),
+        "members": members,
+        "headlines": headlines[:4],
+        "warnings": [(member, *warning) for member in members for warning in _warnings(member.stage)],
+        "charts": _charts(members),
+        "samples": [(member, *shown) for member in members for shown in _samples(member.stage)],
+        "differences": _differences(stages),
+    }
+
+
+def _warnings(stage: Stage) -> list[tuple[str, int, int]]:
+    """Replay the run, for each warning that it ever earned, with the first and last step at which it held."""
+    steps = [row for row in stage.rows if not health.is_evaluation(row)]
+    spans: dict[str, tuple[int, int]] = {}
+    for end in range(len(steps), 0, -max(1, min(health.WINDOW, len(steps) // 1000)))[::-1]:
+        ends = steps[:end] if end < 2 * health.WINDOW else steps[: health.WINDOW] + steps[end - health.WINDOW : end]
+        step = ends[-1]["step"]
+        for message in health.warnings(ends, stage.recipe):
+            spans[message] = (spans.get(message, (step,))[0], step)
+    return [(message, first, last) for message, (first, last) in spans.items()]
+
+
+def _charts(members: list[Member]) -> list[tuple[str, str, str]]:
+    stages = [member.stage for member in members]
+    names = {name.removeprefix("eval_") for stage in stages for name in stage.curves if stage.values(name)}
+    drawn = []
+    for name in sorted(names, key=_place):
+        series = [
+            charts.Series(member.colour, stage.curves.get(name, {}), stage.curves.get(f"eval_{name}", {}))
+            for member, stage in zip(members, stages, strict=True)
+        ]
+        drawn.append((name, CAPTIONS.get(name, ""), charts.draw(series, smooth=name not in UNSMOOTHED)))
+    return drawn
+
+
+def _place(name: str) -> tuple[int, str]:
+    """A part, such as score/exact, follows its whole."""
+    whole = name.partition("/")[0]
+    return list(CAPTIONS).index(whole) if whole in CAPTIONS else len(CAPTIONS), name
+
+
+def _samples(stage: Stage) -> list[tuple[str, list[list[Row]]]]:
+    # Every evaluation has the same prompts in the same order, so its first rows make a before and after.
+    held_out = [rows[:SAMPLES] for rows in stage.early_and_late("eval_samples.jsonl")]
+    trained = [_best_to_worst(rows) for rows in stage.early_and_late("samples.jsonl")]
+    shown = [("Held-out prompts", held_out), ("Training samples, from best to worst", trained)]
+    return [(title, ends) for title, ends in shown if ends]
+
+
+def _best_to_worst(rows: list[Row]) -> list[Row]:
+    scored = [row for row in rows if not math.isnan(number(row.get("score")))]
+    ranked = sorted(scored, key=lambda row: -row["score"]) or rows
+    places = {round(index * (len(ranked) - 1) / (SAMPLES - 1)) for index in range(SAMPLES)}
+    return [ranked[place] for place in sorted(places)]
+
+
+def _differences(stages: list[Stage]) -> dict[str, list[str]]:
+    recipes = [dict(dotted(stage.recipe)) for stage in stages]
+    keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != "output_dir")
+    table = {key: [_inline(recipe.get(key)) for recipe in recipes] for key in keys}
+    return {key: values for key, values in table.items() if len(set(values)) > 1}
+
+
+def _inline(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _figure(value: Any) -> str:
+    return "\N{EN DASH}" if math.isnan(number(value)) else charts.short(value)
+
+
+def _duration(seconds: list[float]) -> str:
+    return str(timedelta(seconds=round(sum(seconds)))) if seconds else _figure(None)
+
+
+def _text(value: Any) -> str:
+    """A prompt or a response, with a conversation as one turn a paragraph and the middle of a long text left out."""
+    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+        value = "\n\n".join(f"{turn.get('role')}: {_inline(turn.get('content'))}" for turn in value)
+    text = _inline(value or "")
+    if len(text) > LONGEST_TEXT:
+        half = LONGEST_TEXT // 2
+        text = f"{text[:half]}\n[{len(text) - LONGEST_TEXT:,} characters left out]\n{text[-half:]}"
+    return printable(text)
