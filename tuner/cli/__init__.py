@@ -1,1 +1,74 @@
 """The command line: parse, call, print."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from tuner import __version__, console
+from tuner.errors import Stopped, TunerError
+
+# Each command's name, and its `module:function` in this package, in the order that --help lists them.
+COMMANDS = {
+    "validate": "recipes:validate",
+    "report": "report:report",
+    "recipes": "recipes:recipes",
+    "schema": "recipes:schema",
+}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tuner {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tuner(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Fine-tune language models from YAML recipes. Try: tuner train quickstart --smoke"""
+
+
+def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+            sys.stdout.flush()
+        except TunerError as error:
+            _show(error)
+            raise typer.Exit(error.exit_code) from None
+        except BrokenPipeError:
+            # The reader, such as `head`, has seen enough. Keep Python's last flush from complaining.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    return run
+
+
+def _show(error: TunerError) -> None:
+    stopped = isinstance(error, Stopped)
+    for problem in getattr(error, "problems", [str(error)]):
+        if problem:
+            console.say(problem if stopped else f"error: {problem}", style="yellow" if stopped else "red")
+
+
+for _name, _target in COMMANDS.items():
+    _module, _function = _target.split(":")
+    app.command(_name)(_with_exit_codes(getattr(import_module(f"{__name__}.{_module}"), _function)))
+
+
+def main() -> None:
+    app(prog_name="tuner")

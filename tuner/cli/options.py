@@ -1,0 +1,13 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+RecipeArgument = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.", show_default=False)
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[a.b=value ...]", help="Keys to set. They beat the file.", show_default=False),
+]

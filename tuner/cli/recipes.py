@@ -1,0 +1,71 @@
+"""`tuner validate`, `tuner recipes` and `tuner schema`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner import console
+from tuner.errors import InputError
+
+
+def validate(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="RECIPE... [a.b=value ...]", help="Files or shipped names, and keys to set in each."),
+    ],
+) -> None:
+    """Check recipes, offline and without loading a model."""
+    from tuner.recipe.overrides import looks_like_override
+
+    overrides = [text for text in arguments if looks_like_override(text) and not _is_recipe_file(text)]
+    sources = [text for text in arguments if text not in overrides]
+    if not sources:
+        raise InputError("name a recipe to check: a YAML file, or one from `tuner recipes`")
+    problems: list[str] = []
+    for source in sources:
+        try:
+            _validate_one(source, overrides)
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*dict.fromkeys(problems))
+
+
+def _is_recipe_file(text: str) -> bool:
+    """Tell a file such as `lr=1e-5.yaml` from an override."""
+    return text.endswith((".yaml", ".yml")) and len(text) < 256 and Path(text).is_file()
+
+
+def _validate_one(source: str, overrides: list[str]) -> None:
+    from tuner.recipe import checks
+    from tuner.recipe.loading import load
+
+    pipeline = load(source, overrides)
+    for name, recipe in pipeline.stages.items():
+        for warning in checks.warnings(recipe):
+            key, _, message = warning.partition(": ")
+            console.warn(pipeline.describe(name, checks.Problem(key, message)))
+    for warning in pipeline.missing_inputs():
+        console.warn(warning)
+    print(console.printable(f"{source}: ok ({', '.join(pipeline.stages)})"))
+
+
+def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to print.")] = None) -> None:
+    """List the shipped recipes, or print one to start from."""
+    from tuner.recipe import shipped
+
+    if name is not None:
+        print(shipped.path(name.removesuffix(".yaml")).read_text(encoding="utf-8"), end="")
+        return
+    width = max(map(len, shipped.names()), default=0)
+    for each in shipped.names():
+        print(f"{each:{width}}  {shipped.summary(each)}".rstrip())
+
+
+def schema() -> None:
+    """Print the JSON Schema of a recipe, for editors."""
+    from tuner.recipe.json_schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,118 @@
+"""The DeepSpeed JSON for a recipe. Nothing here imports DeepSpeed or torch."""
+
+import math
+from typing import Any
+
+from tuner.recipe import keys
+from tuner.recipe.schema import DeepSpeed, Train
+
+DEFAULT_GLOBAL_BATCH = 32
+DEFAULT_MICRO_BATCH = 4
+
+# Up to this width a model is a stand-in: shard all of it, or a rehearsal would not exercise ZeRO-3 at all.
+_TINY_WIDTH = 128
+_USUAL_WIDTH = 4096
+
+
+def resolve_section(section: DeepSpeed | None, dtype: str, world_size: int) -> DeepSpeed | None:
+    """Fill in the ZeRO stage. None means plain torch."""
+    if section is None and dtype == "fp32" and world_size == 1:
+        return None
+    section = section or DeepSpeed()
+    return section.model_copy(update={"zero_stage": _zero_stage(section, world_size)})
+
+
+def build_config(
+    section: DeepSpeed, *, dtype: str, train: Train | None, world_size: int, hidden_size: int | None
+) -> dict[str, Any]:
+    """Return the JSON that an engine gets. Without `train` it is for a frozen model.
+
+    It has no optimizer or scheduler: the loop brings its own AdamW, and sets the rate at each step.
+    """
+    stage = _zero_stage(section, world_size)
+    if train is None and stage < 3:
+        stage = 0
+    config = {
+        **_batch(train, world_size),
+        **_precision(dtype),
+        "zero_optimization": _zero(section, stage, _sizes(hidden_size or _USUAL_WIDTH), trained=train is not None),
+    }
+    if train is not None:
+        config["gradient_clipping"] = train.max_grad_norm
+        # The loop says when a step ends, so that a short step can have fewer backward calls.
+        config["managed_gradient_accumulation"] = False
+        if section.offload_optimizer != "none":
+            config["zero_force_ds_cpu_optimizer"] = False
+    return keys.merged(config, section.overrides)
+
+
+def portable_config(section: DeepSpeed, dtype: str) -> dict[str, Any]:
+    """Return a JSON for any tool that fills in "auto", as transformers and accelerate do."""
+    automatic = dict.fromkeys(_sizes(_USUAL_WIDTH), "auto")
+    return {
+        **dict.fromkeys(_batch(None, 1), "auto"),
+        **_precision(dtype),
+        "zero_optimization": _zero(section, _zero_stage(section, 2), automatic, trained=True),
+        "gradient_clipping": "auto",
+    }
+
+
+def _zero_stage(section: DeepSpeed, world_size: int) -> int:
+    if section.zero_stage is not None:
+        return section.zero_stage
+    if section.offload_param != "none" or section.offload_optimizer == "nvme":
+        return 3
+    return 2 if world_size > 1 or section.offload_optimizer != "none" else 1
+
+
+def _batch(train: Train | None, world_size: int) -> dict[str, int]:
+    """Satisfy DeepSpeed's total = micro x accumulation x ranks. The loop picks the rows, so rounding up is safe."""
+    micro, accumulation = 1, 1
+    if train is not None:
+        micro = 1 if train.micro_batch_tokens else train.micro_batch_size or DEFAULT_MICRO_BATCH
+        if train.gradient_accumulation_steps and not train.global_batch_size:
+            accumulation = train.gradient_accumulation_steps
+        else:
+            rows_per_rank = math.ceil((train.global_batch_size or DEFAULT_GLOBAL_BATCH) / world_size)
+            micro = min(micro, rows_per_rank)
+            accumulation = math.ceil(rows_per_rank / micro)
+    return {
+        "train_batch_size": micro * accumulation * world_size,
+        "train_micro_batch_size_per_gpu": micro,
+        "gradient_accumulation_steps": accumulation,
+    }
+
+
+def _precision(dtype: str) -> dict[str, Any]:
+    return {name: {"enabled": "auto" if dtype == "auto" else dtype == name} for name in ("bf16", "fp16")}
+
+
+def _sizes(width: int) -> dict[str, Any]:
+    """Size the buckets to about one weight matrix, and keep norms and biases whole, as transformers does."""
+    return {
+        "reduce_bucket_size": width * width,
+        "stage3_prefetch_bucket_size": int(0.9 * width * width),
+        "stage3_param_persistence_threshold": 0 if width <= _TINY_WIDTH else 10 * width,
+    }
+
+
+def _zero(section: DeepSpeed, stage: int, sizes: dict[str, Any], *, trained: bool) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": stage}
+    if stage > 0 and trained:
+        # Stage 1 reduces once per step, and cannot overlap that with a backward call that it does not know is the last.
+        zero |= {"overlap_comm": stage > 1, "contiguous_gradients": True}
+        zero["reduce_bucket_size"] = sizes["reduce_bucket_size"]
+        zero |= _offload("offload_optimizer", section)
+    if stage == 3:
+        zero |= {name: size for name, size in sizes.items() if name.startswith("stage3_")}
+        zero |= _offload("offload_param", section)
+    return zero
+
+
+def _offload(name: str, section: DeepSpeed) -> dict[str, Any]:
+    device = getattr(section, name)
+    if device == "none":
+        return {}
+    return {
+        name: {"device": device, "pin_memory": True} | ({"nvme_path": section.nvme_path} if device == "nvme" else {})
+    }

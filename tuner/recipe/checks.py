@@ -1,0 +1,253 @@
+"""The rules that span several keys: refuse whatever would be ignored or cannot work."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tuner.recipe import keys
+from tuner.recipe.keys import ABSENT, Problem, is_set
+from tuner.recipe.paths import DEEPSPEED_SECTIONS, missing_inputs
+from tuner.recipe.schema import SECTION_STAGES, DeepSpeed, Lora, Recipe
+
+__all__ = ["OWNED_DEEPSPEED_KEYS", "Problem", "missing_inputs", "problems", "unused", "warnings"]
+
+# The DeepSpeed keys that the loop itself relies on, with what to write in their place.
+OWNED_DEEPSPEED_KEYS = {
+    "train_batch_size": "train.global_batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.gradient_accumulation_steps",
+    "managed_gradient_accumulation": "train.global_batch_size",
+    "gradient_clipping": "train.max_grad_norm",
+    "optimizer": "train.learning_rate, train.weight_decay and train.adam_*",
+    "scheduler": "train.lr_scheduler and train.warmup_steps",
+    "bf16.enabled": "model.dtype",
+    "bfloat16": "model.dtype",
+    "fp16.enabled": "model.dtype",
+    "amp": "model.dtype",
+    "torch_autocast": "model.dtype",
+    "zero_optimization.stage": "deepspeed.zero_stage",
+    "zero_optimization.offload_optimizer.device": "deepspeed.offload_optimizer",
+    "zero_optimization.offload_optimizer.nvme_path": "deepspeed.nvme_path",
+    "zero_optimization.offload_param.device": "deepspeed.offload_param",
+    "zero_optimization.offload_param.nvme_path": "deepspeed.nvme_path",
+    "zero_optimization.cpu_offload": "deepspeed.offload_optimizer",
+    "zero_optimization.cpu_offload_param": "deepspeed.offload_param",
+}
+_STEP_KEYS = ("train.warmup_steps", "train.save_steps", "train.eval_steps", "critic.warmup_steps")
+
+
+def problems(recipe: Recipe) -> list[Problem]:
+    found = unused(recipe)
+    for rules in (_model, _data, _train, _launch, _rollout, _objective):
+        found += rules(recipe)
+    for name in DEEPSPEED_SECTIONS:
+        if isinstance(section := keys.get(recipe, keys.split(name)), DeepSpeed):
+            found += _deepspeed(name, section)
+    unread = _unread_sections(recipe)
+    return [problem for problem in found if not problem.key.startswith(tuple(f"{name}." for name in unread))]
+
+
+def unused(recipe: Recipe) -> list[Problem]:
+    """Return the keys that would have no effect. In a list of stages, such a default passes the stage by."""
+    unread = _unread_sections(recipe)
+    found = [
+        Problem(name, f"is not read by {recipe.stage}, only by {', '.join(SECTION_STAGES[name])}")
+        for name in unread
+        if getattr(recipe, name).model_fields_set
+    ]
+    for is_read, names, message in _conditions(recipe):
+        idle = [] if is_read else [key for key in names.split() if key.partition(".")[0] not in unread]
+        found += [Problem(key, message) for key in idle if is_set(recipe, key)]
+    return found
+
+
+def warnings(recipe: Recipe) -> list[str]:
+    """Return what is accepted, yet may not do what its writer expects."""
+    found = []
+    for key in ("lora.dropout", "critic.lora.dropout"):
+        if recipe.stage not in ("sft", "reward") and is_set(recipe, key):
+            found.append(f"{key}: dropout is off in {recipe.stage}, where log-probs must be repeatable")
+    if recipe.train.max_steps and is_set(recipe, "train.epochs"):
+        found.append("train.epochs: train.max_steps wins over it")
+    if recipe.rollout.mode == "sharded" and not _may_be_stage_3(recipe.deepspeed):
+        found.append("rollout.mode: without ZeRO-3 the weights are whole, so `sharded` is the same as `gathered`")
+    if recipe.stage == "grpo" and recipe.rollout.top_k == 1:
+        found.append("rollout.top_k: greedy responses are all alike within a group, so GRPO has nothing to learn from")
+    if recipe.train.learning_rate == 0:
+        found.append("train.learning_rate: at 0 the policy will not change")
+    return found
+
+
+def _unread_sections(recipe: Recipe) -> list[str]:
+    return [name for name, stages in SECTION_STAGES.items() if recipe.stage not in stages]
+
+
+def _conditions(recipe: Recipe) -> list[tuple[Any, str, str]]:
+    """List keys with the condition under which they are read, and what to say if that fails."""
+    train, dpo, ppo, rollout = recipe.train, recipe.dpo, recipe.ppo, recipe.rollout
+    needs_reference = recipe.stage != "dpo" or dpo.loss not in ("simpo", "orpo")
+    reference_keys = "reference.model reference.dtype reference.deepspeed"
+    reward_keys = "reward.label reward.input reward.base_adapter reward.weight reward.dtype reward.deepspeed"
+    best_key = "train.keep_best" if (train.keep_best or "").startswith("eval_") else ""
+    return [
+        (recipe.uses_lora, "model.quantize", "needs LoRA, since 4-bit weights cannot be trained. Add `lora: {}`."),
+        (recipe.model.adapter, "lora.new_adapter", "needs model.adapter, the adapter to freeze"),
+        (False, "critic.lora.new_adapter", "is only for the policy's `lora`"),
+        (recipe.stage == "sft", "data.packing train.router_loss_coef", "is only for sft"),
+        (recipe.is_rl, "data.prompt_words", "is only for ppo and grpo"),
+        (recipe.data.eval, f"train.eval_steps train.eval_at_start {best_key}", "needs data.eval"),
+        (train.lr_scheduler != "constant", "train.min_lr_ratio", "has no effect with train.lr_scheduler: constant"),
+        (train.report_to, "train.project train.run_name", "needs a tracker in train.report_to"),
+        (needs_reference, f"{reference_keys} reference.precompute", f"has no effect: dpo.loss {dpo.loss} has none"),
+        (recipe.stage != "grpo" or recipe.grpo.kl_coef, reference_keys, "has no effect while grpo.kl_coef is 0"),
+        (not recipe.is_rl, "reference.precompute", "is only for dpo and kto: RL's responses are not known beforehand"),
+        (recipe.reward.model, reward_keys, "needs reward.model"),
+        (
+            rollout.mode in ("auto", "tensor_parallel"),
+            "rollout.tensor_parallel_size",
+            f"has no effect with rollout.mode: {rollout.mode}",
+        ),
+        (ppo.ptx_coef, "ppo.ptx_data", "needs a ppo.ptx_coef above 0"),
+        (ppo.ptx_data, "ppo.ptx_coef", "needs ppo.ptx_data"),
+        (ppo.kl_target, "ppo.kl_horizon", "needs ppo.kl_target"),
+        (ppo.kl_coef, "ppo.kl_target", "needs a ppo.kl_coef above 0, which it scales up and down"),
+        (dpo.loss in ("sigmoid", "robust", "simpo"), "dpo.label_smoothing", f"has no effect with dpo.loss: {dpo.loss}"),
+        (dpo.loss == "simpo", "dpo.simpo_gamma", "needs dpo.loss: simpo"),
+    ]
+
+
+def _model(recipe: Recipe) -> Iterator[Problem]:
+    if recipe.model.quantize and recipe.deepspeed and _is_stage_3(recipe.deepspeed):
+        yield Problem(
+            "model.quantize", "4-bit weights cannot be sharded by ZeRO-3. Use deepspeed.zero_stage 2 or less."
+        )
+    tokens = recipe.model.special_tokens
+    if len(set(tokens)) < len(tokens) or not all(token.strip() for token in tokens):
+        yield Problem("model.special_tokens", "must not hold a blank token, or the same one twice")
+    for name, lora in (("lora", recipe.lora), ("critic.lora", recipe.critic.lora)):
+        if isinstance(lora, Lora) and isinstance(lora.target_modules, str):
+            yield from _target_pattern(f"{name}.target_modules", lora.target_modules)
+
+
+def _target_pattern(key: str, pattern: str) -> Iterator[Problem]:
+    if re.fullmatch(r"\w+(\s*,\s*\w+)+", pattern):
+        yield Problem(key, f"text is read as a regex. For names, write a list: [{pattern}]")
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        yield Problem(key, f"is not a valid regex: {error}. For names, write a list, as in [q_proj, v_proj].")
+
+
+def _data(recipe: Recipe) -> Iterator[Problem]:
+    data = recipe.data
+    if data.slice and not 0 <= data.slice[0] < data.slice[1] <= 1:
+        yield Problem("data.slice", f"must be [start, end] with 0 <= start < end <= 1, not {list(data.slice)}")
+    if not data.max_length:
+        return
+    response = recipe.rollout.max_new_tokens if recipe.is_rl else 0
+    if response >= data.max_length:
+        yield Problem(
+            "data.max_length", f"{data.max_length} leaves no room for a prompt beside rollout.max_new_tokens {response}"
+        )
+    elif data.max_prompt_length and data.max_prompt_length + response > data.max_length:
+        added = f" + rollout.max_new_tokens {response}" if response else ""
+        yield Problem(
+            "data.max_prompt_length", f"{data.max_prompt_length}{added} is more than data.max_length {data.max_length}"
+        )
+
+
+def _train(recipe: Recipe) -> Iterator[Problem]:
+    train = recipe.train
+    if train.micro_batch_size and train.micro_batch_tokens:
+        yield Problem("train.micro_batch_tokens", "takes the place of train.micro_batch_size. Keep one of them.")
+    if train.gradient_accumulation_steps:
+        yield from _accumulation(recipe, train.gradient_accumulation_steps)
+    for key in _STEP_KEYS:
+        steps = keys.get(recipe, keys.split(key))
+        if steps and steps > 1 and steps != int(steps):
+            yield Problem(key, f"must be a whole count, or a share of the run under 1, not {steps}")
+
+
+def _accumulation(recipe: Recipe, steps: int) -> Iterator[Problem]:
+    train, launch, key = recipe.train, recipe.launch, "train.gradient_accumulation_steps"
+    per_node = launch.nproc or len(launch.gpu_ids or [])
+    if train.micro_batch_tokens:
+        yield Problem(key, "counts rows, which train.micro_batch_tokens leaves open. Use train.global_batch_size.")
+    elif train.global_batch_size and not (per_node and train.micro_batch_size):
+        yield Problem(key, "takes the place of train.global_batch_size. Keep one of them.")
+    elif train.global_batch_size and train.micro_batch_size:
+        ranks = per_node * (launch.nnodes or 1)
+        if (total := steps * train.micro_batch_size * ranks) != train.global_batch_size:
+            yield Problem(
+                key,
+                f"{steps} x micro-batch {train.micro_batch_size} x {ranks} ranks = {total}, "
+                f"but train.global_batch_size is {train.global_batch_size}. Keep one of them.",
+            )
+
+
+def _launch(recipe: Recipe) -> Iterator[Problem]:
+    launch = recipe.launch
+    if launch.gpu_ids is not None:
+        if not launch.gpu_ids or len(set(launch.gpu_ids)) < len(launch.gpu_ids):
+            yield Problem("launch.gpu_ids", "must list at least one GPU, and each only once")
+        elif launch.nproc and launch.nproc != len(launch.gpu_ids):
+            yield Problem("launch.nproc", f"is {launch.nproc}, but launch.gpu_ids lists {len(launch.gpu_ids)} GPUs")
+    if launch.nnodes and launch.node_rank and launch.node_rank >= launch.nnodes:
+        yield Problem("launch.node_rank", f"counts from 0, so it must be less than launch.nnodes {launch.nnodes}")
+
+
+def _rollout(recipe: Recipe) -> Iterator[Problem]:
+    rollout = recipe.rollout
+    if rollout.min_new_tokens > rollout.max_new_tokens:
+        yield Problem(
+            "rollout.min_new_tokens",
+            f"{rollout.min_new_tokens} is more than rollout.max_new_tokens {rollout.max_new_tokens}",
+        )
+
+
+def _objective(recipe: Recipe) -> Iterator[Problem]:
+    if recipe.is_rl and not (recipe.reward.model or recipe.reward.functions):
+        yield Problem("reward", f"{recipe.stage} needs reward.model or reward.functions")
+    if not (recipe.kto.desirable_weight or recipe.kto.undesirable_weight):
+        yield Problem("kto.desirable_weight", "is 0 and so is kto.undesirable_weight, which leaves no loss")
+
+
+def _is_stage_3(section: DeepSpeed) -> bool:
+    implied = section.offload_param != "none" or section.offload_optimizer == "nvme"
+    return section.zero_stage == 3 or (section.zero_stage is None and implied)
+
+
+def _may_be_stage_3(section: DeepSpeed | None) -> bool:
+    return section is not None and (_is_stage_3(section) or (section.zero_stage is None and bool(section.config)))
+
+
+def _deepspeed(name: str, section: DeepSpeed) -> Iterator[Problem]:
+    stage, on_nvme = section.zero_stage, "nvme" in (section.offload_optimizer, section.offload_param)
+    if section.offload_optimizer != "none" and name.startswith(("reference", "reward")):
+        yield Problem(f"{name}.offload_optimizer", "a frozen model has no optimizer. Did you mean offload_param?")
+    elif section.offload_optimizer == "cpu" and stage == 0:
+        yield Problem(f"{name}.offload_optimizer", f"needs {name}.zero_stage 1 or more, not 0")
+    elif section.offload_optimizer == "nvme" and stage not in (None, 3):
+        yield Problem(f"{name}.offload_optimizer", f"nvme needs {name}.zero_stage 3, not {stage}")
+    if section.offload_param != "none" and stage not in (None, 3):
+        yield Problem(f"{name}.offload_param", f"needs {name}.zero_stage 3, not {stage}")
+    # The user's JSON may yet give the other half; the check is made again once that is folded in.
+    if on_nvme and not section.nvme_path and not section.config:
+        yield Problem(f"{name}.nvme_path", "is required for offload to nvme: a folder on a local NVMe disk")
+    if section.nvme_path and not on_nvme and not section.config:
+        yield Problem(f"{name}.nvme_path", f"needs {name}.offload_optimizer or {name}.offload_param to be nvme")
+    yield from _overrides(f"{name}.overrides", section.overrides)
+
+
+def _overrides(name: str, overrides: dict[str, Any]) -> Iterator[Problem]:
+    replaced = {}
+    for theirs, ours in OWNED_DEEPSPEED_KEYS.items():
+        key = keys.split(theirs)
+        for length in range(1, len(key) + 1):
+            value = keys.get(overrides, key[:length])
+            if value is not ABSENT and (length == len(key) or not isinstance(value, dict)):
+                replaced[keys.join(key[:length])] = ours
+    for theirs, ours in replaced.items():
+        yield Problem(f"{name}.{theirs}", f"would put DeepSpeed out of step with the training loop. Set {ours}.")
+    for dotted in (key for key in overrides if "." in key):
+        yield Problem(f"{name}.{dotted}", "DeepSpeed would ignore a key with dots. Nest it.")

@@ -1,0 +1,83 @@
+"""The keys that may name a file or folder: finding them, and telling a missing path from a hub id."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from tuner.recipe import keys
+from tuner.recipe.keys import Key, Problem
+from tuner.recipe.schema import Recipe
+
+DEEPSPEED_SECTIONS = ("deepspeed", "reference.deepspeed", "reward.deepspeed", "critic.deepspeed")
+
+_MODELS = (
+    "model.name_or_path",
+    "model.adapter",
+    "reference.model",
+    "reward.model",
+    "reward.base_adapter",
+    "critic.model",
+)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|txt|gz|jinja2?|j2|py|ya?ml|safetensors|bin)$", re.I)
+
+
+def with_absolute_inputs(recipe: Recipe, folder: Path | None, written: Collection[str]) -> Recipe:
+    """Look each input up in the working directory, then in the recipe's folder, but for those that are `written`."""
+    recipe = recipe.model_copy(deep=True)
+    for key, path, suffix in list(_inputs(recipe)):
+        found = None if path in written else find(path, folder)
+        setattr(keys.get(recipe, key[:-1]), str(key[-1]), (found or expand_home(path)) + suffix)
+    return recipe
+
+
+def missing_inputs(recipe: Recipe, written: Collection[str] = ()) -> list[Problem]:
+    """Return the inputs that can only be paths and do not exist, but for those inside a folder that is `written`."""
+    return [
+        Problem(keys.join(key), f"{path} does not exist, in the working directory or beside the recipe")
+        for key, path, _ in _inputs(recipe)
+        if (key[-1] == "config" or not _HUB_ID.fullmatch(path) or _FILE_SUFFIX.search(path))
+        and not find(path, None)
+        and not any(Path(path).absolute().is_relative_to(Path(folder).absolute()) for folder in written)
+    ]
+
+
+def find(path: str, folder: Path | None) -> str | None:
+    """Return a path or glob in absolute form, if it matches anything."""
+    path = expand_home(path)
+    for base in filter(None, (Path.cwd(), folder and folder.absolute())):
+        if os.path.exists(base / path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+            return _tidied(base / path)
+        pattern = str(Path(glob.escape(str(base))) / path)
+        if re.search(r"[*?\[]", path) and "\0" not in path and next(glob.iglob(pattern, recursive=True), None):  # noqa: PTH207
+            return pattern
+    return None
+
+
+def expand_home(path: str) -> str:
+    return str(Path.home()) + path[1:] if path == "~" or path.startswith("~/") else path
+
+
+def _tidied(path: Path) -> str:
+    """Take out `..`, unless a link on the way gives it another meaning."""
+    short = os.path.normpath(path)
+    return short if os.path.realpath(short) == os.path.realpath(path) else str(path)
+
+
+def _inputs(recipe: Recipe) -> Iterator[tuple[Key, str, str]]:
+    """Yield each input's key, its path, and what follows the path in the value."""
+    for dotted in (*_MODELS, *(f"{section}.config" for section in DEEPSPEED_SECTIONS)):
+        if isinstance(value := keys.get(recipe, keys.split(dotted)), str):
+            yield keys.split(dotted), value, ""
+    # A bare word is a shipped template, even if a folder has that name.
+    if (template := recipe.model.chat_template) and re.search(r"[./]", template):
+        yield ("model", "chat_template"), template, ""
+    for key in (("data", "train"), ("data", "eval"), ("ppo", "ptx_data")):
+        if isinstance(sources := keys.get(recipe, key), list):
+            yield from (((*key, index, "path"), source.path, "") for index, source in enumerate(sources))
+    for index, function in enumerate(recipe.reward.functions):
+        file, _, name = function.name.rpartition(":")
+        if file.endswith(".py"):
+            yield ("reward", "functions", index, "name"), file, f":{name}"

@@ -1,0 +1,189 @@
+"""Turning a list of stages and the top-level defaults into one whole recipe for each stage."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tuner.recipe import keys
+from tuner.recipe.checks import unused
+from tuner.recipe.keys import ABSENT, ALTERNATIVES, Key, Problem
+from tuner.recipe.schema import RL_STAGES, Recipe
+from tuner.recipe.validation import validate
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
+
+# What a run folder may hold beside the stages' own folders.
+_RESERVED_NAMES = ("smoke", "trial", "final", "logs", "checkpoints")
+# The keys that say which model this is, as against how it is run.
+_IDENTITY = ("name_or_path", "revision", "trust_remote_code", "chat_template", "special_tokens", "rope_scaling")
+_ADAPTER_SHAPE = ("r", "alpha", "target_modules", "modules_to_save")
+
+
+@dataclass
+class Expansion:
+    stages: dict[str, Recipe] = field(default_factory=dict)
+    # Each with the position of its stage, or None for the top level.
+    problems: list[tuple[int | None, Problem]] = field(default_factory=list)
+
+
+@dataclass
+class _Policy:
+    name: str
+    recipe: Recipe
+    own_model: bool
+
+
+def final_folder(recipe: Recipe) -> str:
+    return f"{recipe.output_dir}/final"
+
+
+def stage_names(data: dict[str, Any]) -> dict[str, int]:
+    """Return each stage's name with its position."""
+    stages = data.get("stages")
+    listed = enumerate(stages if isinstance(stages, list) else [])
+    return {_name(stage): index for index, stage in listed if isinstance(stage, dict)}
+
+
+def inherits(stage: dict[str, Any], key: Key) -> bool:
+    """Tell whether a top-level key can reach this stage."""
+    if key[0] in ("stage", "name", "output_dir"):
+        return False
+    return key[0] != "model" or key == ("model", "dtype") or not _names_model(stage)
+
+
+def expand(data: dict[str, Any]) -> Expansion:
+    expansion = Expansion(problems=list(_layout_problems(data)))
+    if expansion.problems:
+        return expansion
+    defaults = {name: value for name, value in data.items() if name not in ("stages", "output_dir")}
+    policy: _Policy | None = None
+    reward: Recipe | None = None
+    passed_over = []
+    for index, stage in enumerate(data["stages"]):
+        name, own = _name(stage), {key: value for key, value in stage.items() if key != "name"}
+        inherited = _defaults_for(own, defaults)
+        chained = policy if policy and not _names_model(own) and keys.get(own, ("model", "adapter")) is ABSENT else None
+        if chained:
+            _start_from(chained, inherited)
+            expansion.problems += [(index, problem) for problem in _chain_problems(chained, own)]
+        if reward and own.get("stage") in RL_STAGES and keys.get(inherited, ("reward", "model")) is ABSENT:
+            keys.put(inherited, ("reward", "model"), final_folder(reward))
+        inherited["output_dir"] = f"{str(data['output_dir']).rstrip('/')}/{name}"
+        recipe, problems, left_out = _build(inherited, own, chained is not None)
+        expansion.problems += [(index, problem) for problem in problems]
+        passed_over.append(left_out)
+        if recipe is None:
+            continue
+        expansion.stages[name] = recipe
+        if recipe.stage == "reward":
+            reward = recipe
+        else:
+            policy = _Policy(name, recipe, chained.own_model if chained else _names_model(own))
+    for key, problem in passed_over[0].items():
+        if all(key in left_out for left_out in passed_over):
+            expansion.problems.append((None, Problem(key, f"no stage uses it: it {problem.message}")))
+    return expansion
+
+
+def _name(stage: dict[str, Any]) -> str:
+    return str(stage.get("stage", "unnamed") if stage.get("name") is None else stage["name"])
+
+
+def _names_model(stage: dict[str, Any]) -> bool:
+    return keys.get(stage, ("model", "name_or_path")) is not ABSENT or isinstance(stage.get("model"), str)
+
+
+def _layout_problems(data: dict[str, Any]) -> Iterator[tuple[int | None, Problem]]:
+    stages = data["stages"]
+    if "stage" in data:
+        yield None, Problem("stage", "cannot stand beside `stages`. Give each of those its own `stage`.")
+    if type(data.get("output_dir")) not in (str, int) or data["output_dir"] == "":
+        yield None, Problem("output_dir", "is required: the folder that holds a run folder for each stage")
+    if not (isinstance(stages, list) and stages and all(isinstance(stage, dict) for stage in stages)):
+        yield None, Problem("stages", "must be a list of recipes, each starting like `- stage: sft`")
+        return
+    seen = set()
+    for index, stage in enumerate(stages):
+        name = _name(stage)
+        if "output_dir" in stage:
+            yield index, Problem("output_dir", "a stage writes to output_dir/NAME. Set its `name` instead.")
+        if "name" in stage and not re.fullmatch(NAME_PATTERN, name):
+            yield index, Problem("name", "names a folder: use up to 64 letters, digits, - and _")
+        elif name.lower() in _RESERVED_NAMES:
+            yield index, Problem("name", f"{name!r} is a folder that tuner itself writes. Choose another.")
+        elif name.lower() in seen:
+            yield index, Problem("name", f"an earlier stage is also called {name!r}. Give each a `name` of its own.")
+        seen.add(name.lower())
+
+
+def _defaults_for(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    inherited = keys.merged(None, defaults)
+    if _names_model(own):
+        _keep_dtype_only(inherited)
+    for key, other in ALTERNATIVES.items():
+        if keys.get(own, key) not in (ABSENT, None):
+            keys.remove(inherited, other)
+    # These are one value each, though they may be written as a mapping.
+    for key in (("data", "train"), ("data", "eval"), ("ppo", "ptx_data"), ("reward", "functions")):
+        if keys.get(keys.get(own, key), ("path" if key[0] != "reward" else "name",)) is not ABSENT:
+            keys.remove(inherited, key)
+    return inherited
+
+
+def _keep_dtype_only(inherited: dict[str, Any]) -> None:
+    dtype = keys.get(inherited, ("model", "dtype"))
+    inherited["model"] = {} if dtype is ABSENT else {"dtype": dtype}
+
+
+def _start_from(policy: _Policy, inherited: dict[str, Any]) -> None:
+    if policy.own_model:
+        _keep_dtype_only(inherited)
+    identity = policy.recipe.model.model_dump(mode="json", exclude_unset=True, include=set(_IDENTITY))
+    if policy.recipe.uses_lora:
+        identity["adapter"] = final_folder(policy.recipe)
+    else:
+        identity = {name: value for name, value in identity.items() if name not in ("revision", "special_tokens")}
+        identity["name_or_path"] = final_folder(policy.recipe)
+    for name in (*_IDENTITY, "adapter"):
+        keys.remove(inherited, ("model", name))
+    for name, value in identity.items():
+        keys.put(inherited, ("model", name), value)
+
+
+def _chain_problems(policy: _Policy, own: dict[str, Any]) -> Iterator[Problem]:
+    if policy.recipe.uses_lora and own.get("lora", ABSENT) is None:
+        yield Problem(
+            "lora",
+            f"cannot train all weights on top of the adapter from stage {policy.name!r}. "
+            "Merge that with `tuner export`, and name the result in this stage's model.name_or_path.",
+        )
+
+
+def _build(
+    inherited: dict[str, Any], own: dict[str, Any], chained: bool
+) -> tuple[Recipe | None, list[Problem], dict[str, Problem]]:
+    """Validate one stage without the defaults that it has no use for, and say which those were."""
+    data = keys.merged(inherited, own)
+    if chained and keys.get(data, ("model", "adapter")) is not ABSENT and not _adds_adapter(data):
+        for name in _ADAPTER_SHAPE:
+            keys.remove(inherited, ("lora", name))
+    left_out: dict[str, Problem] = {}
+    while True:
+        recipe, problems = validate(keys.merged(inherited, own))
+        idle = [
+            problem
+            for problem in (unused(recipe) if recipe else [])
+            if keys.get(inherited, keys.split(problem.key)) is not ABSENT
+            and keys.get(own, keys.split(problem.key)) is ABSENT
+        ]
+        if not idle:
+            return recipe, problems, left_out
+        for problem in idle:
+            keys.remove(inherited, keys.split(problem.key))
+            left_out[problem.key] = problem
+
+
+def _adds_adapter(data: dict[str, Any]) -> bool:
+    recipe, _ = validate(data)
+    return bool(recipe and recipe.lora and recipe.lora.new_adapter)

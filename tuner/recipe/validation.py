@@ -1,0 +1,156 @@
+"""Checking plain data against the schema and the cross-field rules, and wording what is wrong."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from tuner.recipe import checks, keys
+from tuner.recipe.familiar import unknown_key_message
+from tuner.recipe.keys import ABSENT, Key, Problem
+from tuner.recipe.schema import Recipe
+
+_STAND_INS: dict[Key, Any] = {("output_dir",): "?", ("model", "name_or_path"): "?", ("data", "train"): "?"}
+_EXPECTED = {
+    "bool": "true or false",
+    "dict": "a mapping",
+    "finite": "a finite number",
+    "float": "a number",
+    "int": "a whole number",
+    "list": "a list",
+    "model": "a mapping",
+    "string": "text",
+    "tuple": "a list",
+}
+_BOUNDS = {
+    "greater_than": "more than {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than": "less than {lt:g}",
+    "less_than_equal": "at most {le:g}",
+}
+
+
+def validate(data: dict[str, Any]) -> tuple[Recipe | None, list[Problem]]:
+    """Return all that is wrong, and the recipe without the wrong keys if one can still be made."""
+    data = keys.merged(None, data)
+    _tidy(data)
+    problems: list[Problem] = []
+    # Taking out a wrong key can uncover another, such as the list that it leaves empty.
+    for _ in range(5):
+        recipe, found = _attempt(data)
+        known = [keys.split(problem.key) for problem in problems]
+        problems += [Problem(keys.join(key), text) for key, text in found.items() if not _related(key, known)]
+        if recipe:
+            return recipe, problems + _not_caused_by(problems, checks.problems(recipe))
+        for key in reversed(found):
+            keys.remove(data, key)
+        for key, stand_in in _STAND_INS.items():
+            if keys.get(data, key) is ABSENT:
+                keys.put(data, key, stand_in)
+    return None, problems
+
+
+def _tidy(data: dict[str, Any]) -> None:
+    """Read a null section as a missing one, and `report_to: none` as no tracker."""
+    for name, field in Recipe.model_fields.items():
+        if data.get(name, ABSENT) is None and field.default is not None:
+            del data[name]
+    for name in ("model", "data"):
+        data.setdefault(name, {})
+    if keys.get(data, ("train", "report_to")) in (None, "none", ["none"]):
+        keys.put(data, ("train", "report_to"), [])
+
+
+def _related(key: Key, others: list[Key]) -> bool:
+    return any(key[: len(other)] == other[: len(key)] for other in others)
+
+
+def _not_caused_by(wrong: list[Problem], problems: list[Problem]) -> list[Problem]:
+    """Leave out what may follow only from a wrong key having been taken out."""
+    suspects = {problem.key for problem in wrong}
+    suspects |= {key for key in keys.all_keys() for problem in wrong if f"`{key}`" in problem.message}
+    return [problem for problem in problems if not any(key in str(problem) for key in suspects)]
+
+
+def _attempt(data: dict[str, Any]) -> tuple[Recipe | None, dict[Key, str]]:
+    try:
+        recipe = Recipe.model_validate(data)
+    except ValidationError as error:
+        grouped = _by_key(data, error.errors())
+        numerals = [key for key, errors in grouped.items() if _is_numeral_for_text(errors)]
+        for key in numerals:
+            keys.put(data, key, str(keys.get(data, key)))
+        if numerals:
+            return _attempt(data)
+        return None, {key: _message(key, errors) for key, errors in grouped.items()}
+    found = {key: "must be a number, not true or false" for key in _booleans_as_numbers(data, recipe)}
+    return (None if found else recipe), found
+
+
+def _is_numeral_for_text(errors: list[ErrorDetails]) -> bool:
+    return all(error["type"] == "string_type" and type(error["input"]) is int for error in errors)
+
+
+def _booleans_as_numbers(given: Any, parsed: Any, key: Key = ()) -> Iterator[Key]:
+    if isinstance(parsed, list) and not isinstance(given, list) and parsed:
+        parsed = parsed[0]
+    if isinstance(given, bool) and not isinstance(parsed, bool):
+        yield key
+    elif isinstance(given, dict | list):
+        for part, value in given.items() if isinstance(given, dict) else enumerate(given):
+            yield from _booleans_as_numbers(value, keys.get(parsed, (part,)), (*key, part))
+
+
+def _by_key(data: dict[str, Any], errors: list[ErrorDetails]) -> dict[Key, list[ErrorDetails]]:
+    """Group errors by the key as it was written. Each branch of a union reports its own; the deepest is meant."""
+    grouped: dict[Key, list[ErrorDetails]] = {}
+    for error in errors:
+        key: Key = ()
+        for part in error["loc"]:
+            if keys.get(data, (*key, part)) is not ABSENT:
+                key = (*key, part)
+        if error["type"] == "missing" and isinstance(error["loc"][-1], str):
+            key = (*key, error["loc"][-1])
+        grouped.setdefault(key, []).append(error)
+    parents = {key[:length] for key in grouped for length in range(len(key))}
+    return {key: errors for key, errors in grouped.items() if key not in parents}
+
+
+def _message(key: Key, errors: list[ErrorDetails]) -> str:
+    kinds = {error["type"]: error for error in errors}
+    value, field = errors[0]["input"], keys.field_at(key)
+    if "extra_forbidden" in kinds or "invalid_key" in kinds:
+        return unknown_key_message(key)
+    if key == ("data", "slice"):
+        return "must be two shares, as in [0.2, 0.6]"
+    if "missing" in kinds:
+        return f"is required. {field.description}" if field else "is required"
+    if "too_short" in kinds or "string_too_short" in kinds:
+        return "must not be empty"
+    if "string_pattern_mismatch" in kinds:
+        return f"must be `file.py:name` or `module:name`, not {_shown(value)}"
+    if bound := next((kind for kind in kinds if kind in _BOUNDS), None):
+        return f"must be {_BOUNDS[bound].format(**kinds[bound]['ctx'])}, not {_shown(value)}"
+    expected = dict.fromkeys(
+        error["ctx"]["expected"] if kind == "literal_error" else _EXPECTED.get(kind.split("_")[0], error["msg"])
+        for kind, error in kinds.items()
+    )
+    return f"must be {' or '.join(expected)}, not {_shown(value)}{_hint(key, value, list(expected))}"
+
+
+def _hint(key: Key, value: Any, expected: list[str]) -> str:
+    if "text" in expected and isinstance(value, float | bool):
+        return ". If it is text, put quotes around it."
+    if key == ("deepspeed",) and isinstance(value, str):
+        return ". For your own JSON, write `deepspeed: {config: FILE}`."
+    if expected == ["a mapping"] and (section := keys.section_at(key)):
+        return f". Its keys are {', '.join(section.model_fields)}."
+    return ""
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,198 @@
+"""Reading YAML into plain data with the line of each key, within fixed limits.
+
+Scalars follow YAML 1.2, not PyYAML's 1.1: `1e-5` is a number, while `no`, `007`, `1:30` and dates stay text.
+"""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tuner.errors import InputError
+from tuner.recipe.keys import Key, join
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+MAX_VALUES = 20_000
+
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,30})")
+_FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+@dataclass
+class Document:
+    name: str
+    data: Any = None
+    places: dict[Key, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+
+def scalar(text: str) -> Any:
+    """Return the value of an unquoted scalar."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    """Read a small config file, however an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(max_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', error)}") from None
+    if len(raw) > max_bytes:
+        raise InputError(f"{path}: is over the limit of {max_bytes // 1024} KiB for a config. Is it the right file?")
+    for encoding in _encodings(raw):
+        try:
+            return re.sub(r"\r\n?", "\n", raw.decode(encoding))
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{path}: is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+
+
+def _encodings(raw: bytes) -> list[str]:
+    if marked := [encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)]:
+        return marked[:1]
+    if b"\0" in raw[:2]:
+        return ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    # A file that has some valid UTF-8 is damaged UTF-8, which Windows-1252 would garble without a word.
+    return ["utf-8-sig", "cp1252"] if raw.decode("utf-8", "ignore").isascii() else ["utf-8-sig"]
+
+
+def read_yaml(path: Path) -> Document:
+    return parse_yaml(read_text(path), str(path))
+
+
+def parse_yaml(text: str, name: str) -> Document:
+    """Parse one document. Repeated keys are listed in its `problems`; what cannot be parsed raises InputError."""
+    document = Document(name)
+    try:
+        roots = [root for root in yaml.compose_all(text, _Composer) if root.value != ""]
+        if len(roots) > 1:
+            raise _refusal("a second YAML document starts here; keep one to a file", roots[1].start_mark)
+        document.data = _Builder(document).build(roots[0], ()) if roots else None
+    except yaml.MarkedYAMLError as error:
+        raise InputError(_syntax_message(error, name)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(f"{name}:{line}: the character U+{error.character:04X} is not allowed in YAML") from None
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{name}: not valid YAML: {error}") from None
+    return document
+
+
+def dump_yaml(data: Any) -> str:
+    """Write plain data so that `parse_yaml`, and any other YAML reader, gets it back."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        quoted = not isinstance(scalar(text), str) or not text.isprintable()
+        return self.represent_scalar(_STANDARD_TAG + "str", text, style='"' if quoted else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _refusal(message: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=message, problem_mark=mark)
+
+
+def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
+    line = error.problem_mark.line if error.problem_mark else 0
+    message = f"{name}:{line + 1}: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line != line:
+        message += f" ({error.context} from line {error.context_mark.line + 1})"
+    if "'\\t'" in str(error.problem):
+        return message + ". Use spaces, not tabs."
+    if "mapping values are not allowed" in str(error.problem):
+        return message + ". Check the indentation, and put quotes around text that holds ': '."
+    return message
+
+
+class _Composer(yaml.BaseLoader):
+    """Composes nodes with no tag unless one was written, and stops before deep nesting overflows the stack."""
+
+    depth = 0
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        return ""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH + 1:
+            raise _refusal(f"nested more than {MAX_DEPTH} levels deep", self.peek_event().start_mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+class _Builder:
+    """Turns nodes into plain data, copying what an alias points to and counting each copy."""
+
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.values = 0
+
+    def build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise _refusal(f"more than {MAX_VALUES:,} values, once aliases are expanded", node.start_mark)
+        if depth > MAX_DEPTH:
+            raise _refusal(f"nested more than {MAX_DEPTH} levels deep, once aliases are expanded", node.start_mark)
+        tag = node.tag.removeprefix(_STANDARD_TAG)
+        if tag not in ("", "str", "int", "float", "bool", "null", "seq", "map"):
+            raise _refusal(f"the tag {tag} is not supported; write a plain value", node.start_mark)
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if tag == "str" or (node.style and not tag) else scalar(node.value)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, key, depth + 1)
+        for index, item in enumerate(node.value):
+            self._place((*key, index), item)
+        return [self.build(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
+
+    def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+        if odd := [name for name, _ in node.value if not isinstance(name, yaml.ScalarNode)]:
+            raise _refusal("a key must be a word; put quotes around text that starts with { or [", odd[0].start_mark)
+        data: dict[str, Any] = {}
+        for value in (value for name, value in node.value if name.value == "<<"):
+            data = self._merge_sources(value, key, depth) | data
+        lines: dict[str, int] = {}
+        for name, value in (pair for pair in node.value if pair[0].value != "<<"):
+            inner = (*key, name.value)
+            place = self._place(inner, name)
+            if name.value in lines:
+                self.document.problems.append(f"{place}: {join(inner)}: is also on line {lines[name.value]}; keep one")
+            lines[name.value] = name.start_mark.line + 1
+            data[name.value] = self.build(value, inner, depth)
+        return data
+
+    def _merge_sources(self, node: yaml.Node, key: Key, depth: int) -> dict[str, Any]:
+        data: dict[str, Any] = {}
+        for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
+            if not isinstance(source, yaml.MappingNode):
+                raise _refusal("<< takes a mapping or a list of mappings", source.start_mark)
+            data |= self.build(source, key, depth)
+        return data
+
+    def _place(self, key: Key, node: yaml.Node) -> str:
+        self.document.places[key] = f"{self.document.name}:{node.start_mark.line + 1}"
+        return self.document.places[key]
