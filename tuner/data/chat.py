@@ -173,7 +173,9 @@ def load_scorer_chat(name_or_path: str, adapter: str | None = None, *, trust_rem
     """Load the tokenizer and template of a reward model, exactly as it was trained with them."""
     tokenizer = _load_tokenizer(name_or_path, adapter, None, trust_remote_code)
     opening, closing = _own_framing(tokenizer)
-    source = _saved_template(Model(name_or_path=name_or_path, adapter=adapter, trust_remote_code=trust_remote_code), tokenizer)
+    source = _saved_template(
+        Model(name_or_path=name_or_path, adapter=adapter, trust_remote_code=trust_remote_code), tokenizer
+    )
     form = _compile(source, tokenizer, adapter or name_or_path) if source and source != "none" else None
     return Chat(tokenizer, form, opening, _closing_ids(tokenizer, form) if source else closing)
 
@@ -230,7 +232,9 @@ def _saved_template(model: Model, tokenizer: Any) -> str | None:
         if source := _template_of(model.adapter, tokenizer):
             return source
         try:
-            tokenizer = hub.load_tokenizer(model.name_or_path, model.revision, trust_remote_code=model.trust_remote_code)
+            tokenizer = hub.load_tokenizer(
+                model.name_or_path, model.revision, trust_remote_code=model.trust_remote_code
+            )
         except InputError:  # the base may be weights alone
             return None
     return _template_of(model.name_or_path, tokenizer, model.revision)
@@ -274,7 +278,9 @@ def _complete(source: str, tokenizer: Any, name: str, notes: list[str]) -> Templ
     """Give a template the closing token and the BOS that it lacks."""
     form = _compile(source, tokenizer, name)
     if form.closing_token is None:
-        notes.append(f"The template closes answers with no token of this vocabulary, so {tokenizer.eos_token} is added.")
+        notes.append(
+            f"The template closes answers with no token of this vocabulary, so {tokenizer.eos_token} is added."
+        )
         form = _compile(CLOSE_WITH_EOS + form.source, tokenizer, name)
     if _own_framing(tokenizer)[0] == (tokenizer.bos_token_id,) and not form.probe.startswith(tokenizer.bos_token):
         form = _compile(OPEN_WITH_BOS + form.source, tokenizer, name)

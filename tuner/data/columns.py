@@ -142,4 +142,6 @@ def _check_fit(layout: Layout, names: tuple[str, ...], stage: str) -> None:
         fits = any(ours in layout for ours in ("messages", "prompt", "chosen", "text"))
         needs, wanted = "a prompt", ("prompt",)
     if not fits:
-        raise BadRow(f"the {stage} stage needs {needs}. {advice(names, *(('text',) if len(names) == 1 and stage == 'sft' and not layout else wanted))}")
+        raise BadRow(
+            f"the {stage} stage needs {needs}. {advice(names, *(('text',) if len(names) == 1 and stage == 'sft' and not layout else wanted))}"
+        )

@@ -148,7 +148,11 @@ class Template:
 
     @cached_property
     def _has_tool_turns(self) -> bool:
-        call = {"id": "123456789", "type": "function", "function": {"name": f"{_MARK}0", "arguments": {"x": f"{_MARK}1"}}}
+        call = {
+            "id": "123456789",
+            "type": "function",
+            "function": {"name": f"{_MARK}0", "arguments": {"x": f"{_MARK}1"}},
+        }
         calling = {**turn("assistant", ""), "tool_calls": [call]}
         result = {**turn("tool", f"{_MARK}2"), "name": "x", "tool_call_id": call["id"]}
         # An EOS added to the turn's text would come before its calls.

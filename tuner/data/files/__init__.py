@@ -1,0 +1,1 @@
+"""Stream the records of data files, as people really save them."""

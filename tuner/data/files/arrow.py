@@ -1,0 +1,62 @@
+"""Stream Parquet and Arrow files, and `datasets` datasets."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tuner.data.files import text
+from tuner.data.hub import first_line
+from tuner.data.rows import Record
+from tuner.errors import InputError
+
+_BATCH_ROWS = 1024
+
+
+def read(path: Path) -> Iterator[Record]:
+    import pyarrow
+
+    try:
+        yield from _records(str(path), (row for batch in _batches(path) for row in batch.to_pylist()))
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path}: not a whole Parquet or Arrow file: {first_line(error)}") from None
+
+
+def read_dataset(name: str, dataset: Any) -> Iterator[Record]:
+    batches = dataset.with_format(None).iter(_BATCH_ROWS)
+    rows = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+    return _records(name, rows)
+
+
+def _batches(path: Path) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    with text.open_bytes(path) as file:
+        magic = file.read(6)
+        file.seek(0)
+        if magic.startswith(b"PAR1"):
+            yield from parquet.ParquetFile(file).iter_batches(_BATCH_ROWS)
+        elif magic == b"ARROW1":
+            reader = ipc.open_file(file)
+            yield from _sliced(reader.get_batch(index) for index in range(reader.num_record_batches))
+        else:
+            yield from _sliced(ipc.open_stream(file))
+
+
+def _sliced(batches: Iterable[Any]) -> Iterator[Any]:
+    return (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
+
+
+def _records(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        if any(isinstance(value, str) and len(value) > text.MAX_ROW_CHARACTERS for value in row.values()):
+            raise text.too_large(f"{name}:{number}")
+        yield Record(f"{name}:{number}", {column: _without_nulls(value) for column, value in row.items()})
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every nested mapping the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

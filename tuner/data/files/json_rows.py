@@ -1,0 +1,177 @@
+"""Stream JSON rows: one to a line, in an array, or one after another. The content decides, not the file's name."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from tuner.data.columns import is_known
+from tuner.data.files import text
+from tuner.data.rows import BadRow, Record
+from tuner.errors import InputError
+
+MAX_DEPTH = 32
+
+_TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep"
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n)*")
+
+
+class _Repeated(dict[str, Any]):
+    """An object that had the same key twice, with different values."""
+
+    key: str
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs) and (keys := [key for key, value in pairs if value != values[key]]):
+        values = _Repeated(values)
+        values.key = keys[0]
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+def read(path: Path, encoding: str) -> Iterator[Record]:
+    with text.open_text(path, encoding) as file:
+        head = file.read(text.CHUNK)
+    head = head[_gap_end(head, 0) :]
+    if _is_one_row_a_line(head):
+        yield from _read_lines(path, encoding)
+        return
+    with text.open_text(path, encoding) as file:
+        yield from _Stream(path, file).records(in_array=head.startswith("["))
+
+
+def _gap_end(buffer: str, start: int) -> int:
+    gap = _GAP.match(buffer, start)
+    return gap.end() if gap else start
+
+
+def _is_one_row_a_line(head: str) -> bool:
+    first, _, rest = head.partition("\n")
+    first, rest = first.strip(), rest.lstrip("\n")
+    if first.startswith("["):
+        return first.endswith("]") and rest.startswith("[")
+    return first != "{" and (first.rstrip(",").endswith("}") or rest.startswith("{") or not rest)
+
+
+def _read_lines(path: Path, encoding: str) -> Iterator[Record]:
+    for number, line in enumerate(text.lines(path, encoding), 1):
+        origin, position = f"{path}:{number}", _gap_end(line + "\n", 0)
+        while position < len(line):
+            try:
+                value, end = _DECODER.raw_decode(line, position)
+            except (ValueError, RecursionError) as error:
+                yield Record(origin, problem=_explain(error))
+                break
+            yield from _records(origin, value, line[position:end])
+            position = _gap_end(line + "\n", end)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return _TOO_DEEP
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    return f"not valid JSON: {error}"
+
+
+class _Stream:
+    """Values that may span lines, read through a buffer of about one row."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.path, self.file = path, file
+        self.buffer, self.position, self.line = "", 0, 1
+
+    def records(self, in_array: bool) -> Iterator[Record]:
+        is_open, count, last_line = False, 0, 0
+        while symbol := self._next_symbol():
+            if in_array and symbol == ("]" if is_open else "["):
+                is_open = not is_open
+                self._advance(self.position + 1)
+                continue
+            count += 1
+            origin = f"{self.path}:{self.line}" + (f" (row {count})" if self.line == last_line else "")
+            last_line = self.line
+            value, end = self._decode()
+            yield from _records(origin, value, self.buffer[self.position : end], may_wrap=not in_array)
+            self._advance(end)
+        if is_open:
+            raise InputError(f"{self.path}:{self.line}: the JSON array never closes. Is the file cut short?")
+
+    def _next_symbol(self) -> str:
+        while True:
+            self._advance(_gap_end(self.buffer, self.position))
+            if len(self.buffer) - self.position > 4096 or not self._fill():
+                return self.buffer[self.position : self.position + 1]
+
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return _DECODER.raw_decode(self.buffer, self.position)
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
+                line = self.line + self.buffer.count("\n", self.position, error.pos)
+                if cut_off and len(self.buffer) - self.position > text.MAX_ROW_CHARACTERS:
+                    raise text.too_large(f"{self.path}:{self.line}") from None
+                if not (cut_off and self._fill()):
+                    raise InputError(f"{self.path}:{line}: {_explain(error)}. Mend it there.") from None
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{self.path}:{self.line}: {_explain(error)}. Remove the row.") from None
+
+    def _fill(self) -> bool:
+        if more := self.file.read(text.CHUNK):
+            self.buffer, self.position = self.buffer[self.position :] + more, 0
+        return bool(more)
+
+    def _advance(self, position: int) -> None:
+        self.line += self.buffer.count("\n", self.position, position)
+        self.position = position
+
+
+def _records(origin: str, value: Any, source: str, *, may_wrap: bool = True) -> Iterator[Record]:
+    wrapped = _wrapped_rows(value) if may_wrap else None
+    for number, row in enumerate(wrapped or [value], 1):
+        where = f"{origin} (row {number})" if wrapped else origin
+        try:
+            yield Record(where, _values(row, source))
+        except BadRow as error:
+            yield Record(where, problem=str(error))
+
+
+def _wrapped_rows(value: Any) -> list[Any] | None:
+    """Return the rows of a file such as `{"version": 1, "data": [...]}`."""
+    if not isinstance(value, dict) or any(map(is_known, value)):
+        return None
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    return lists[0] if len(lists) == 1 and not {"role", "from"} & set(lists[0][0]) else None
+
+
+def _values(value: Any, source: str) -> dict[str, Any]:
+    if isinstance(value, _Repeated):
+        raise BadRow(f"the key `{value.key}` appears twice")
+    if source.count("{") + source.count("[") > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
+        raise BadRow(_TOO_DEEP)
+    if _SURROGATE.search(source):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise BadRow("it has half of a UTF-16 surrogate pair, which is no character") from None
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str):
+        return {"text": value}
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        return {"messages": value}
+    raise BadRow(f"a row should be a JSON object, not {json.dumps(value)[:40]}")
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(child, levels - 1) for child in children)

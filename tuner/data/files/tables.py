@@ -1,0 +1,156 @@
+"""Stream CSV and TSV rows. Every cell stays text."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from tuner.data.columns import fold_name, is_known, positional_name
+from tuner.data.files import text
+from tuner.data.rows import Record
+from tuner.errors import InputError
+from tuner.recipe.schema import Columns
+
+_SAMPLE_ROWS = 50
+_TITLE_ROWS = 10
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    delimiter: str
+    quoted: bool = True
+    padded: bool = False  # a space follows each delimiter
+
+
+class _BrokenQuote(InputError):
+    pass
+
+
+def read(path: Path, encoding: str, usual_delimiter: str, mapping: Columns, notes: list[str]) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), text.MAX_ROW_CHARACTERS))
+    dialect = _detect_dialect(path, encoding, usual_delimiter, mapping)
+    sample = [cells for _, cells in islice(_rows(path, encoding, dialect), _SAMPLE_ROWS)]
+    if not sample:
+        return
+    header_at = _find_header(sample, mapping)
+    if header_at is None:
+        header, names = None, [positional_name(index) for index in range(_usual_width(sample))]
+        notes.append(f"{path}: read with no header, so its first line is a row.")
+    else:
+        header, names = sample[header_at], _names(path, sample[header_at])
+        if header_at:
+            notes.append(f"{path}: skipped {header_at} lines above the header.")
+    for line, cells in islice(_rows(path, encoding, dialect), 0 if header_at is None else header_at + 1, None):
+        if cells != header:  # exports repeat it on each page
+            yield _record(f"{path}:{line}", names, cells, dialect)
+
+
+def _record(origin: str, names: list[str], cells: list[str], dialect: _Dialect) -> Record:
+    if any(cell.strip() for cell in cells[len(names) :]):
+        problem = f"{len(cells)} cells for {len(names)} columns. Put quotes around text that has {dialect.delimiter!r}"
+        return Record(origin, problem=problem)
+    values = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
+    return Record(origin, values)
+
+
+def _rows(path: Path, encoding: str, dialect: _Dialect, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows that hold anything, each with the line on which it starts."""
+    reader = csv.reader(
+        text.lines(path, encoding),
+        delimiter=dialect.delimiter,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        skipinitialspace=dialect.padded,
+        strict=strict,
+    )
+    line = 1
+    try:
+        for cells in reader:
+            is_excel_hint = line == 1 and bool(cells) and cells[0].startswith("sep=")
+            if any(cell.strip() for cell in cells) and not is_excel_hint:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise text.too_large(f"{path}:{line}") from None
+        raise _BrokenQuote(
+            f'{path}:{line}: a quoted cell does not close where the cell ends. Write a quote inside a cell as "".'
+        ) from None
+
+
+def _detect_dialect(path: Path, encoding: str, usual: str, mapping: Columns) -> _Dialect:
+    """Prefer the delimiter that reveals known column names, then one that splits all rows alike, then the usual one."""
+    samples = {
+        delimiter: [
+            cells for _, cells in islice(_rows(path, encoding, _Dialect(delimiter), strict=False), _SAMPLE_ROWS)
+        ]
+        for delimiter in dict.fromkeys((usual, "\t", ";", ",", "|"))
+    }
+
+    def merit(delimiter: str) -> tuple[int, bool]:
+        sample = samples[delimiter]
+        named = max((_named_cells(cells, mapping) for cells in sample[:_TITLE_ROWS]), default=0)
+        width = _usual_width(sample)
+        even = width > 1 and sum(len(cells) == width for cells in sample) >= 0.8 * len(sample)
+        return named, even and not named
+
+    delimiter = max(samples, key=merit)
+    sample = samples[delimiter]
+    header = sample[_find_header(sample, mapping) or 0] if sample else []
+    dialect = _Dialect(delimiter, padded=len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]))
+    if delimiter == "\t" and not _quotes_close(path, encoding, dialect):
+        return _Dialect(delimiter, quoted=False)
+    return dialect
+
+
+def _quotes_close(path: Path, encoding: str, dialect: _Dialect) -> bool:
+    """Most TSV writers never quote, so a cell may simply start with a quotation mark."""
+    try:
+        for _ in _rows(path, encoding, dialect):
+            pass
+    except _BrokenQuote:
+        return False
+    return True
+
+
+def _usual_width(sample: list[list[str]]) -> int:
+    widths = Counter(map(len, sample))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _named_cells(cells: list[str], mapping: Columns) -> int:
+    mapped = {fold_name(name) for name in mapping.values() if isinstance(name, str)}
+    return sum(is_known(cell.strip(' "#')) or fold_name(cell) in mapped for cell in cells)
+
+
+def _find_header(sample: list[list[str]], mapping: Columns) -> int | None:
+    """Return the index of the header row. Columns that are mapped by position suggest that there is none."""
+    named = [_named_cells(cells, mapping) for cells in sample[:_TITLE_ROWS]]
+    width = _usual_width(sample)
+    full = [index for index, cells in enumerate(sample) if sum(bool(cell.strip()) for cell in cells) >= width]
+    by_position = any(isinstance(name, int) for name in mapping.values())
+    # Under a row that fills the table's width, one familiar word is more likely data than a header.
+    candidates = [
+        index
+        for index, count in enumerate(named)
+        if count >= 2 or (count and (index <= min(full, default=index) or (width == 1 and not by_position)))
+    ]
+    if candidates:
+        best = max(candidates, key=lambda index: named[index])
+        return None if by_position and named[best] < min(2, width) else best
+    first = min(full, default=0)
+    return first if not by_position and all(_could_be_a_name(cell) for cell in sample[first]) else None
+
+
+def _could_be_a_name(cell: str) -> bool:
+    return len(cell.split()) <= 3 and not cell.strip().lstrip("-").replace(".", "").isdigit()
+
+
+def _names(path: Path, header: list[str]) -> list[str]:
+    names = [cell.strip().lstrip("# ") or positional_name(index) for index, cell in enumerate(header)]
+    while names and not header[len(names) - 1].strip():
+        names.pop()
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{path}: the header has the column `{twice[0]}` twice. Rename one.")
+    return names

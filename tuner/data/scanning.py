@@ -1,0 +1,132 @@
+"""The first pass over the sources: check every row and note its prompt, without tokenising."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuner.data import columns, shapes
+from tuner.data.report import Report
+from tuner.data.rows import BadRow, Record, Row
+from tuner.data.selection import Keys
+from tuner.data.sources import Reader
+from tuner.errors import InputError
+from tuner.seeds import derive
+
+_PROBLEMS_SHOWN = 10
+_COLUMNS_NAMED = 20
+
+
+class Problems:
+    """Malformed rows. They are gathered so that the user sees several at once, each kind at its first row."""
+
+    def __init__(self, skip: bool) -> None:
+        self.skip = skip
+        self._origins: dict[str, list[str]] = {}
+
+    def add(self, origin: str, problem: str) -> None:
+        if sum(map(len, self._origins.values())) < _PROBLEMS_SHOWN:
+            self._origins.setdefault(problem, []).append(origin)
+        elif not self.skip:
+            raise self.error()
+
+    def check(self) -> None:
+        if self._origins and not self.skip:
+            raise self.error()
+
+    def error(self) -> InputError:
+        lines = [
+            f"{first}: {problem}." + (f" Likewise {', '.join(map(_place, others))}." if others else "")
+            for problem, (first, *others) in self._origins.items()
+        ]
+        remedy = [] if self.skip else ["To leave out malformed rows, set `data.bad_rows: skip`."]
+        return InputError(*lines, *remedy)
+
+
+def _place(origin: str) -> str:
+    return origin.rpartition("/")[2]
+
+
+@dataclass
+class Scan:
+    """Rows are numbered through all the sources, malformed ones included, so that numbers never depend on the stage."""
+
+    readers: list[Reader]
+    stage: str
+    verbatim: bool
+    ends: list[int]  # for each source, the number after its last row
+    keys: Keys
+    sound: NDArray[np.bool_]
+
+    def records(self, wanted: NDArray[np.bool_]) -> Iterator[tuple[int, Record, Reader]]:
+        """Read the wanted rows again."""
+        for reader, start, end in zip(self.readers, [0, *self.ends], self.ends, strict=False):
+            if wanted[start:end].any():
+                for number, record in zip(range(start, end), reader.records(), strict=False):
+                    if wanted[number]:
+                        yield number, record, reader
+
+    def row(self, record: Record, reader: Reader) -> Row:
+        return shapes.normalise(record.values, _layout(record, reader, self.stage), self.stage, verbatim=self.verbatim)
+
+
+def scan(readers: list[Reader], stage: str, report: Report, *, verbatim: bool, skip: bool, keyed: bool) -> Scan:
+    """Prompt keys are worked out only if `keyed`."""
+    keys, sound, ends = array("Q"), array("b"), []
+    for reader in readers:
+        start, problems, use = len(keys), Problems(skip), _ColumnUse()
+        for record in reader.records():
+            key, is_sound = None, False
+            try:
+                layout = _layout(record, reader, stage)
+                use.add(record, layout)
+                key = shapes.read_prompt(record.values, layout).prompt_key() if keyed else 0
+                shapes.normalise(record.values, layout, stage, verbatim=verbatim)
+                is_sound = True
+            except BadRow as error:
+                problems.add(record.origin, str(error))
+                report.drop("malformed", f"{record.origin}: {error}")
+            keys.append(derive(0, "row", len(keys)) if key is None else key)
+            sound.append(is_sound)
+        if len(keys) == start:
+            raise InputError(f"{reader.source.path}: holds no rows.")
+        if not any(sound[start:]):
+            problems.skip = True  # skipping is no remedy here
+            raise problems.error()
+        problems.check()
+        use.report(reader, stage, report)
+        ends.append(len(keys))
+    report.rows = len(keys)
+    return Scan(readers, stage, verbatim, ends, np.frombuffer(keys, np.uint64), np.frombuffer(sound, np.bool_))
+
+
+def _layout(record: Record, reader: Reader, stage: str) -> columns.Layout:
+    if record.problem:
+        raise BadRow(record.problem)
+    return columns.detect(tuple(record.values), reader.mapping, stage)
+
+
+class _ColumnUse:
+    def __init__(self) -> None:
+        self.unused: dict[str, None] = {}
+        self.read: set[str] = set()
+
+    def add(self, record: Record, layout: columns.Layout) -> None:
+        self.read.update(layout)
+        if len(self.unused) < _COLUMNS_NAMED:
+            self.unused.update((name, None) for name in record.values if name not in layout.values())
+
+    def report(self, reader: Reader, stage: str, report: Report) -> None:
+        path = reader.source.path
+        for note in reader.notes:
+            report.note(note)
+        for ours in sorted(reader.mapping.keys() - self.read):
+            if ours in columns.OPTIONAL and (ours != "margin" or stage == "reward"):
+                theirs = reader.mapping[ours]
+                raise InputError(f"{path}: `data.columns` takes {ours} from `{theirs}`, which no row has.")
+            report.note(f"{path}: the {stage} stage does not read `data.columns.{ours}`.")
+        if self.unused:
+            fate = "only reward functions get" if stage in ("ppo", "grpo") else "not used:"
+            report.note(f"{path}: {fate} column{'s' * (len(self.unused) > 1)} {', '.join(self.unused)}.")

@@ -1,0 +1,150 @@
+"""Turn a recipe's source into files or a dataset, and stream its records."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from tuner.data.columns import check_mapping
+from tuner.data.files import arrow
+from tuner.data.files.reading import SUFFIXES, read_file, suffix_of
+from tuner.data.hub import first_line, is_hub_id
+from tuner.data.rows import Record
+from tuner.errors import InputError
+from tuner.recipe.schema import Columns, Source
+
+_EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "readme.txt", "license.txt")
+
+
+@dataclass
+class Reader:
+    """One source. Its records can be streamed any number of times."""
+
+    source: Source
+    mapping: Columns
+    files: list[Path] = field(default_factory=list)
+    dataset: Any = None
+    notes: list[str] = field(default_factory=list)
+
+    def records(self) -> Iterator[Record]:
+        if self.dataset is not None:
+            records = arrow.read_dataset(self.source.path, self.dataset)
+        else:
+            records = chain.from_iterable(read_file(path, self.mapping, self.notes) for path in self.files)
+        return islice(records, self.source.max_rows)
+
+    def identity(self) -> list[Any]:
+        """Return what changes whenever the records do."""
+        # `datasets` offers no public name for a dataset's content; this is what its own cache goes by.
+        hub_content = self.dataset is not None and self.dataset._fingerprint
+        return [hub_content, [(str(path), _digest(path)) for path in self.files]]
+
+
+def open_source(source: Source, columns: Columns, *, for_eval: bool = False) -> Reader:
+    reader = Reader(source, columns | source.columns)
+    check_mapping(reader.mapping)
+    path = Path(source.path).expanduser()
+    is_local = path.exists() or suffix_of(path) in SUFFIXES or not is_hub_id(source.path)
+    if is_local and source.revision:
+        raise InputError(f"{source.path}: `revision` is only for hub datasets. Remove it.")
+    if not is_local or _declares_configs(path):
+        reader.dataset = _load_dataset(source, for_eval)
+    elif path.is_dir():
+        reader.files = _folder_files(path, source, for_eval, reader.notes)
+    elif source.subset or source.split:
+        raise InputError(f"{source.path}: `subset` and `split` are for folders and hub datasets. Remove them.")
+    else:
+        matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        reader.files = [match for match in matches if match.is_file()]
+        if not reader.files:
+            raise InputError(f"{source.path}: no such file or folder. Check the path.")
+    return reader
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def _declares_configs(path: Path) -> bool:
+    """Whether this is a copy of a hub repository whose card says which files make up which split."""
+    card = path / "README.md"
+    return card.is_file() and bool(re.search(rb"(?m)^configs:", card.read_bytes()))
+
+
+def _load_dataset(source: Source, for_eval: bool) -> Any:
+    import datasets
+
+    split = source.split or (None if for_eval else "train")
+    bars_were_on = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        loaded = datasets.load_dataset(source.path, source.subset, split=split, revision=source.revision)
+    except Exception as error:  # the hub, its HTTP client and each file format raise their own
+        raise InputError(
+            f"{source.path}: not a file here, and it does not load as a hub dataset: {first_line(error)}"
+        ) from None
+    finally:
+        if bars_were_on:
+            datasets.enable_progress_bars()
+    return loaded if split else loaded[_choose_split(source, list(loaded), for_eval)]
+
+
+def _choose_split(source: Source, available: Iterable[str], for_eval: bool) -> str:
+    wanted = [source.split] if source.split else _EVAL_SPLITS if for_eval else ["train"]
+    names = sorted(available)
+    split = next((name for name in wanted if name in names), None)
+    if split is None:
+        lacking = "validation or test" if for_eval and not source.split else f"`{wanted[0]}`"
+        remedy = ", or hold out a share with `data.eval: 0.02`" if for_eval else ""
+        raise InputError(
+            f"{source.path}: has no {lacking} split. Its splits: {', '.join(names) or 'none'}. Set `split`{remedy}."
+        )
+    return split
+
+
+def _folder_files(folder: Path, source: Source, for_eval: bool, notes: list[str]) -> list[Path]:
+    if source.subset:
+        subsets = sorted(child.name for child in folder.iterdir() if child.is_dir())
+        if source.subset not in subsets:
+            raise InputError(f"{folder}: has no subset `{source.subset}`. Its folders: {', '.join(subsets) or 'none'}.")
+        folder /= source.subset
+    if (folder / "dataset_dict.json").is_file():
+        folder /= _choose_split(source, (child.name for child in folder.iterdir() if child.is_dir()), for_eval)
+        source = source.model_copy(update={"split": None})
+    is_saved_dataset = (folder / "state.json").is_file()
+    files = sorted(folder.glob("data-*.arrow") if is_saved_dataset else _data_files(folder))
+    if not files:
+        raise InputError(f"{folder}: holds no data files ({', '.join(SUFFIXES)}).")
+    splits = {path: _split_named(path.relative_to(folder), source.split) for path in files}
+    if not source.split and not any(splits.values()):
+        return files
+    if not source.split and not for_eval:
+        splits = {path: split or "train" for path, split in splits.items()}
+    split = _choose_split(source, {split for split in splits.values() if split}, for_eval)
+    if others := [path.name for path in files if splits[path] != split]:
+        notes.append(f"{folder}: read its {split} split, and not {', '.join(others[:5])}{', ...' * (len(others) > 5)}.")
+    return [path for path in files if splits[path] == split]
+
+
+def _data_files(folder: Path) -> Iterator[Path]:
+    for path in folder.rglob("*"):
+        hidden = any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+        if path.is_file() and not hidden and suffix_of(path) in SUFFIXES and path.name.lower() not in _NOT_DATA:
+            yield path
+
+
+def _split_named(path: Path, wanted: str | None) -> str | None:
+    """Return the split that a file's name or folder mentions, as in `train-00001.parquet` or `test/a.csv`."""
+    for name in filter(None, (wanted, "train", *_EVAL_SPLITS)):
+        if re.search(rf"(?<![a-z]){re.escape(name.lower())}(ing)?(?![a-z])", str(path).lower()):
+            return name
+    return None
