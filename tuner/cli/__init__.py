@@ -15,6 +15,7 @@ from tuner.errors import Stopped, TunerError
 # Each command's name, and its `module:function` in this package, in the order that --help lists them.
 COMMANDS = {
     "validate": "recipes:validate",
+    "data": "data:data",
     "report": "report:report",
     "recipes": "recipes:recipes",
     "schema": "recipes:schema",

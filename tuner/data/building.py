@@ -103,7 +103,7 @@ def _write(folder: Path, source: Scan, rows: Indices, encoder: Encoder, report: 
                     report.shorten(reason, origin)
                 for example in outcome.examples:
                     writer.add(example)
-                counts[number] = len(outcome.examples)
+                counts[number], problems.any_sound = len(outcome.examples), True
         problems.check()
         order = _examples_of(rows, counts)
         starts = np.arange(len(order) + 1)

@@ -121,7 +121,7 @@ class Chat:
         return [rules, self._vocabulary_digest, special, self.template, self.opening_ids, self.closing_ids]
 
     def save(self, folder: str | Path) -> None:
-        """Write the tokenizer, the template and the stop ids. A generation config that is there keeps its other keys."""
+        """Write the tokenizer, the template and the stop ids. An existing generation config keeps its other keys."""
         folder = Path(folder)
         self.tokenizer.save_pretrained(folder)
         if self.form:

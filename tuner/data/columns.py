@@ -1,12 +1,13 @@
 """Work out which of a row's columns hold what."""
 
 import re
+from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
 
 from tuner.data.rows import BadRow
 from tuner.errors import InputError
-from tuner.recipe.schema import Columns
+from tuner.recipe.schema import RL_STAGES, Columns
 
 # Our name for a column, and the names that it is recognised by. Those with none are read only when mapped.
 ALIASES: dict[str, tuple[str, ...]] = {
@@ -26,6 +27,21 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "score_rejected": (),
 }
 OPTIONAL = ("input", "system", "history", "tools", "margin")
+
+_ONLY_IN = {"label": ("sft", "kto"), **dict.fromkeys(("margin", "score_chosen", "score_rejected"), ("reward",))}
+
+# What each stage needs, and the sets of columns that give it. The first set is the one that is suggested.
+_PAIRS = ("a chosen and a rejected answer", ("prompt chosen rejected", "chosen rejected"))
+_PROMPTS = ("a prompt", ("prompt", "messages", "chosen", "text"))
+_NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "sft": ("a conversation, a prompt and its answer, or text", ("prompt completion", "messages", "chosen", "text")),
+    "kto": (
+        "a prompt, an answer and a label, or a pair of answers",
+        ("prompt completion label", "messages label", "chosen rejected"),
+    ),
+    **dict.fromkeys(("reward", "dpo"), _PAIRS),
+    **dict.fromkeys(RL_STAGES, _PROMPTS),
+}
 
 Layout = dict[str, str]  # our names to the file's
 
@@ -76,41 +92,49 @@ def _listing(names: tuple[str, ...] | list[str]) -> str:
 
 @lru_cache(maxsize=1024)
 def _detect(names: tuple[str, ...], mapping: tuple[tuple[str, str | int], ...], stage: str) -> Layout:
-    layout = _mapped(names, dict(mapping))
-
-    def find(ours: str, aliases: tuple[str, ...] | None = None, *, needed: bool = True) -> bool:
-        taken = layout.values()
-        found = [name for name in names if fold_name(name) in (aliases or ALIASES[ours]) and name not in taken]
-        if ours not in layout and found:
-            exact = [name for name in found if fold_name(name) == ours]
-            if needed and len(found) > 1 and (len(exact) != 1 or ours == "prompt"):
-                raise BadRow(
-                    f"{_listing(found)} could each be the {ours}. Choose one, as in `data.columns: {{{ours}: {found[0]}}}`"
-                )
-            layout[ours] = (exact or found)[0]
-        return ours in layout
-
-    if "text" not in layout:
-        paired = "completion" not in layout and find("chosen") | find("rejected")
-        if "prompt" in layout or not find("messages"):
-            if not (find("prompt") or find("prompt", ("input",)) or paired):
-                find("text")
-            elif "prompt" in layout:
-                find("input")
-                find("history")
-        if not paired and "text" not in layout:
-            find("completion", needed=stage not in ("ppo", "grpo") and "messages" not in layout)
-    if "text" not in layout:
-        find("system")
-        find("tools")
-        if stage in ("sft", "kto") and "chosen" not in layout:
-            find("label")
+    finder = _Finder(names, _mapped(names, dict(mapping)))
+    if "text" not in finder.layout:
+        _find_conversation(finder, stage)
     if stage == "reward":
-        find("margin")
-    else:
-        layout = {ours: name for ours, name in layout.items() if ours != "margin" and not ours.startswith("score_")}
+        finder.find("margin")
+    layout = {ours: name for ours, name in finder.layout.items() if stage in _ONLY_IN.get(ours, (stage,))}
     _check_fit(layout, names, stage)
     return layout
+
+
+@dataclass
+class _Finder:
+    names: tuple[str, ...]
+    layout: Layout
+
+    def find(self, ours: str, aliases: tuple[str, ...] = (), *, must_be_sure: bool = True) -> bool:
+        """Give `ours` a column that is still free, unless it has one. Return whether it has one now."""
+        free = (name for name in self.names if name not in self.layout.values())
+        found = [name for name in free if fold_name(name) in (aliases or ALIASES[ours])]
+        if found and ours not in self.layout:
+            # Our own name settles a tie, except that `prompt` is often another column in some tool's template.
+            exact = [name for name in found if fold_name(name) == ours != "prompt"]
+            if must_be_sure and len(exact or found) > 1:
+                mapping = f"data.columns: {{{ours}: {found[0]}}}"
+                raise BadRow(f"{_listing(found)} could each be the {ours}. Choose one, as in `{mapping}`")
+            self.layout[ours] = (exact or found)[0]
+        return ours in self.layout
+
+
+def _find_conversation(finder: _Finder, stage: str) -> None:
+    layout, find = finder.layout, finder.find
+    paired = "completion" not in layout and any([find("chosen"), find("rejected")])
+    if "prompt" in layout or not find("messages"):
+        if find("prompt") or find("prompt", ("input",)):
+            find("input")
+            find("history")
+        elif not paired and find("text"):
+            return
+    if not paired:
+        find("completion", must_be_sure=stage not in RL_STAGES and "messages" not in layout)
+        find("label")
+    find("system")
+    find("tools")
 
 
 def _mapped(names: tuple[str, ...], mapping: Columns) -> Layout:
@@ -128,20 +152,8 @@ def _mapped(names: tuple[str, ...], mapping: Columns) -> Layout:
 
 
 def _check_fit(layout: Layout, names: tuple[str, ...], stage: str) -> None:
-    paired = "chosen" in layout and "rejected" in layout
-    answered = "messages" in layout or ("prompt" in layout and "completion" in layout)
-    if stage in ("reward", "dpo"):
-        fits, needs, wanted = paired, "a chosen and a rejected answer", ("prompt", "chosen", "rejected")
-    elif stage == "kto":
-        fits = paired or (answered and "label" in layout)
-        needs, wanted = "a prompt, an answer and a label, or a pair of answers", ("prompt", "completion", "label")
-    elif stage == "sft":
-        fits = answered or "chosen" in layout or "text" in layout
-        needs, wanted = "a conversation, a prompt and its answer, or text", ("prompt", "completion")
-    else:
-        fits = any(ours in layout for ours in ("messages", "prompt", "chosen", "text"))
-        needs, wanted = "a prompt", ("prompt",)
-    if not fits:
-        raise BadRow(
-            f"the {stage} stage needs {needs}. {advice(names, *(('text',) if len(names) == 1 and stage == 'sft' and not layout else wanted))}"
-        )
+    needs, choices = _NEEDS[stage]
+    if not any(all(ours in layout for ours in choice.split()) for choice in choices):
+        is_bare_text = stage == "sft" and len(names) == 1 and not layout
+        wanted = ["text"] if is_bare_text else choices[0].split()
+        raise BadRow(f"the {stage} stage needs {needs}. {advice(names, *wanted)}")

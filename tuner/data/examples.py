@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Tokens:
-    """One sequence. `targets[i]` says whether `ids[i]` is predicted, from the position before it; the first never is."""
+    """One sequence. `targets[i]` says whether `ids[i]` is predicted from the position before; the first never is."""
 
     ids: list[int]
     targets: list[bool]

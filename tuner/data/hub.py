@@ -1,4 +1,4 @@
-"""Find a model's tokenizer and small files in a folder, in the hub cache or on the hub, and fail fast if they are not."""
+"""Find a model's tokenizer and small files in a folder, in the hub cache or on the hub, or fail fast."""
 
 import json
 import re

@@ -42,8 +42,10 @@ class Report:
 
     def lines(self) -> list[str]:
         reports = {"train": self, **self.others}
-        notes = dict.fromkeys(note for report in reports.values() for note in report.notes)
-        return [*(line for name, report in reports.items() for line in report._counts(name)), *notes]
+        return [line for name, report in reports.items() for line in report._counts(name)] + self.all_notes()
+
+    def all_notes(self) -> list[str]:
+        return list(dict.fromkeys(note for report in (self, *self.others.values()) for note in report.notes))
 
     def _count(self, counts: dict[str, int], reason: str, origin: str) -> None:
         counts[reason] = counts.get(reason, 0) + 1

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from tuner.data.rows import BadRow, Record, Row
 from tuner.data.selection import Keys
 from tuner.data.sources import Reader
 from tuner.errors import InputError
+from tuner.recipe.schema import RL_STAGES
 from tuner.seeds import derive
 
 _PROBLEMS_SHOWN = 10
@@ -20,33 +22,29 @@ _COLUMNS_NAMED = 20
 
 
 class Problems:
-    """Malformed rows. They are gathered so that the user sees several at once, each kind at its first row."""
+    """Malformed rows, gathered so that the user sees several at once."""
 
     def __init__(self, skip: bool) -> None:
         self.skip = skip
+        self.any_sound = False  # while no row is sound, skipping is no remedy
         self._origins: dict[str, list[str]] = {}
 
     def add(self, origin: str, problem: str) -> None:
         if sum(map(len, self._origins.values())) < _PROBLEMS_SHOWN:
             self._origins.setdefault(problem, []).append(origin)
         elif not self.skip:
-            raise self.error()
+            raise self._error()
 
     def check(self) -> None:
-        if self._origins and not self.skip:
-            raise self.error()
+        if self._origins and not (self.skip and self.any_sound):
+            raise self._error()
 
-    def error(self) -> InputError:
-        lines = [
-            f"{first}: {problem}." + (f" Likewise {', '.join(map(_place, others))}." if others else "")
-            for problem, (first, *others) in self._origins.items()
-        ]
-        remedy = [] if self.skip else ["To leave out malformed rows, set `data.bad_rows: skip`."]
-        return InputError(*lines, *remedy)
-
-
-def _place(origin: str) -> str:
-    return origin.rpartition("/")[2]
+    def _error(self) -> InputError:
+        lines = []
+        for problem, (first, *others) in self._origins.items():
+            places = ", ".join(Path(origin).name for origin in others)
+            lines.append(f"{first}: {problem}." + (f" Likewise {places}." if others and self.any_sound else ""))
+        return InputError(*lines, *["To leave out malformed rows, set `data.bad_rows: skip`."] * self.any_sound)
 
 
 @dataclass
@@ -84,7 +82,7 @@ def scan(readers: list[Reader], stage: str, report: Report, *, verbatim: bool, s
                 use.add(record, layout)
                 key = shapes.read_prompt(record.values, layout).prompt_key() if keyed else 0
                 shapes.normalise(record.values, layout, stage, verbatim=verbatim)
-                is_sound = True
+                is_sound = problems.any_sound = True
             except BadRow as error:
                 problems.add(record.origin, str(error))
                 report.drop("malformed", f"{record.origin}: {error}")
@@ -92,9 +90,6 @@ def scan(readers: list[Reader], stage: str, report: Report, *, verbatim: bool, s
             sound.append(is_sound)
         if len(keys) == start:
             raise InputError(f"{reader.source.path}: holds no rows.")
-        if not any(sound[start:]):
-            problems.skip = True  # skipping is no remedy here
-            raise problems.error()
         problems.check()
         use.report(reader, stage, report)
         ends.append(len(keys))
@@ -128,5 +123,5 @@ class _ColumnUse:
                 raise InputError(f"{path}: `data.columns` takes {ours} from `{theirs}`, which no row has.")
             report.note(f"{path}: the {stage} stage does not read `data.columns.{ours}`.")
         if self.unused:
-            fate = "only reward functions get" if stage in ("ppo", "grpo") else "not used:"
+            fate = "only reward functions get" if stage in RL_STAGES else "not used:"
             report.note(f"{path}: {fate} column{'s' * (len(self.unused) > 1)} {', '.join(self.unused)}.")

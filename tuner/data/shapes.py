@@ -8,6 +8,7 @@ from tuner.data.columns import Layout
 from tuner.data.messages import as_history, as_text, as_tools, as_turns, holds_turns, is_missing
 from tuner.data.rows import BadRow, Message, Row, turn
 from tuner.data.transcripts import is_transcript, split_pair, split_transcript
+from tuner.recipe.schema import RL_STAGES
 
 _PROMPT_PARTS = ("messages", "prompt", "input", "history", "system", "text")
 _LABELS = {
@@ -24,7 +25,7 @@ def read_prompt(values: dict[str, Any], layout: Layout) -> Row:
 def normalise(values: dict[str, Any], layout: Layout, stage: str, *, verbatim: bool = False) -> Row:
     """Read all that `stage` needs. `verbatim` keeps transcripts as they stand, for use without a template."""
     reader = _Reader(values, layout, verbatim)
-    is_rl = stage in ("ppo", "grpo")
+    is_rl = stage in RL_STAGES
     row = reader.conversation(with_answers=not is_rl)
     if is_rl:
         consumed = {layout[ours] for ours in _PROMPT_PARTS if ours in layout}

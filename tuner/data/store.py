@@ -96,6 +96,10 @@ class Examples:
             return first
         return Example(tuple(sequence for part in (first, *rest) for sequence in part.sequences), first.origin)
 
+    def first_written(self, count: int) -> list[Example]:
+        """Return the first examples in file order, before any repeating or packing."""
+        return [self._written(item) for item in range(min(count, len(self._token_ends) - 1))]
+
     def sequence_lengths(self, paired: bool) -> Indices:
         """Return each example's length or, for pairs, that of its longer side."""
         if not paired:
