@@ -17,8 +17,11 @@ COMMANDS = {
     "validate": "recipes:validate",
     "data": "data:data",
     "report": "report:report",
+    "ds-config": "dsconfig:ds_config",
+    "import": "importing:import_",
     "recipes": "recipes:recipes",
     "schema": "recipes:schema",
+    "env": "env:env",
 }
 
 app = typer.Typer(

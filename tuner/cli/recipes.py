@@ -39,11 +39,14 @@ def _is_recipe_file(text: str) -> bool:
 
 
 def _validate_one(source: str, overrides: list[str]) -> None:
+    from tuner.distributed.user_config import apply_user_config, ranks_in_recipe
     from tuner.recipe import checks
     from tuner.recipe.loading import load
 
     pipeline = load(source, overrides)
     for name, recipe in pipeline.stages.items():
+        if not any(problem.key.endswith("deepspeed.config") for problem in checks.missing_inputs(recipe)):
+            recipe = apply_user_config(recipe, ranks_in_recipe(recipe))
         for warning in checks.warnings(recipe):
             key, _, message = warning.partition(": ")
             console.warn(pipeline.describe(name, checks.Problem(key, message)))

@@ -43,7 +43,7 @@ def build_config(
         config["managed_gradient_accumulation"] = False
         if section.offload_optimizer != "none":
             config["zero_force_ds_cpu_optimizer"] = False
-    return keys.merged(config, section.overrides)
+    return _with_overrides(config, section.overrides)
 
 
 def portable_config(section: DeepSpeed, dtype: str) -> dict[str, Any]:
@@ -55,6 +55,21 @@ def portable_config(section: DeepSpeed, dtype: str) -> dict[str, Any]:
         "zero_optimization": _zero(section, _zero_stage(section, 2), automatic, trained=True),
         "gradient_clipping": "auto",
     }
+
+
+def _with_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Merge the raw keys last, less those that this engine cannot take: one section may serve several roles."""
+    ours = config["zero_optimization"]
+    config = keys.merged(config, overrides)
+    zero = config["zero_optimization"]
+    for name in overrides.get("zero_optimization", {}):
+        if f"stage3_{name}" in ours:  # DeepSpeed knows these by two names, and takes only one at a time
+            zero[f"stage3_{name}"] = zero.pop(name)
+        elif name in ("offload_optimizer", "offload_param") and name not in ours:
+            del zero[name]
+        elif name == "overlap_comm" and zero["stage"] < 2:
+            zero[name] = False
+    return config
 
 
 def _zero_stage(section: DeepSpeed, world_size: int) -> int:

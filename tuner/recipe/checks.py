@@ -5,34 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from tuner.recipe import keys
-from tuner.recipe.keys import ABSENT, Problem, is_set
+from tuner.recipe.deepspeed_keys import raw_problems
+from tuner.recipe.keys import Problem, is_set
 from tuner.recipe.paths import DEEPSPEED_SECTIONS, missing_inputs
 from tuner.recipe.schema import SECTION_STAGES, DeepSpeed, Lora, Recipe
 
-__all__ = ["OWNED_DEEPSPEED_KEYS", "Problem", "missing_inputs", "problems", "unused", "warnings"]
+__all__ = ["Problem", "layout_problems", "missing_inputs", "problems", "unused", "warnings"]
 
-# The DeepSpeed keys that the loop itself relies on, with what to write in their place.
-OWNED_DEEPSPEED_KEYS = {
-    "train_batch_size": "train.global_batch_size",
-    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
-    "gradient_accumulation_steps": "train.gradient_accumulation_steps",
-    "managed_gradient_accumulation": "train.global_batch_size",
-    "gradient_clipping": "train.max_grad_norm",
-    "optimizer": "train.learning_rate, train.weight_decay and train.adam_*",
-    "scheduler": "train.lr_scheduler and train.warmup_steps",
-    "bf16.enabled": "model.dtype",
-    "bfloat16": "model.dtype",
-    "fp16.enabled": "model.dtype",
-    "amp": "model.dtype",
-    "torch_autocast": "model.dtype",
-    "zero_optimization.stage": "deepspeed.zero_stage",
-    "zero_optimization.offload_optimizer.device": "deepspeed.offload_optimizer",
-    "zero_optimization.offload_optimizer.nvme_path": "deepspeed.nvme_path",
-    "zero_optimization.offload_param.device": "deepspeed.offload_param",
-    "zero_optimization.offload_param.nvme_path": "deepspeed.nvme_path",
-    "zero_optimization.cpu_offload": "deepspeed.offload_optimizer",
-    "zero_optimization.cpu_offload_param": "deepspeed.offload_param",
-}
 _STEP_KEYS = ("train.warmup_steps", "train.save_steps", "train.eval_steps", "critic.warmup_steps")
 
 
@@ -42,7 +21,7 @@ def problems(recipe: Recipe) -> list[Problem]:
         found += rules(recipe)
     for name in DEEPSPEED_SECTIONS:
         if isinstance(section := keys.get(recipe, keys.split(name)), DeepSpeed):
-            found += _deepspeed(name, section)
+            found += layout_problems(name, section)
     unread = _unread_sections(recipe)
     return [problem for problem in found if not problem.key.startswith(tuple(f"{name}." for name in unread))]
 
@@ -221,7 +200,7 @@ def _may_be_stage_3(section: DeepSpeed | None) -> bool:
     return section is not None and (_is_stage_3(section) or (section.zero_stage is None and bool(section.config)))
 
 
-def _deepspeed(name: str, section: DeepSpeed) -> Iterator[Problem]:
+def layout_problems(name: str, section: DeepSpeed) -> Iterator[Problem]:
     stage, on_nvme = section.zero_stage, "nvme" in (section.offload_optimizer, section.offload_param)
     if section.offload_optimizer != "none" and name.startswith(("reference", "reward")):
         yield Problem(f"{name}.offload_optimizer", "a frozen model has no optimizer. Did you mean offload_param?")
@@ -236,18 +215,6 @@ def _deepspeed(name: str, section: DeepSpeed) -> Iterator[Problem]:
         yield Problem(f"{name}.nvme_path", "is required for offload to nvme: a folder on a local NVMe disk")
     if section.nvme_path and not on_nvme and not section.config:
         yield Problem(f"{name}.nvme_path", f"needs {name}.offload_optimizer or {name}.offload_param to be nvme")
-    yield from _overrides(f"{name}.overrides", section.overrides)
-
-
-def _overrides(name: str, overrides: dict[str, Any]) -> Iterator[Problem]:
-    replaced = {}
-    for theirs, ours in OWNED_DEEPSPEED_KEYS.items():
-        key = keys.split(theirs)
-        for length in range(1, len(key) + 1):
-            value = keys.get(overrides, key[:length])
-            if value is not ABSENT and (length == len(key) or not isinstance(value, dict)):
-                replaced[keys.join(key[:length])] = ours
-    for theirs, ours in replaced.items():
-        yield Problem(f"{name}.{theirs}", f"would put DeepSpeed out of step with the training loop. Set {ours}.")
-    for dotted in (key for key in overrides if "." in key):
-        yield Problem(f"{name}.{dotted}", "DeepSpeed would ignore a key with dots. Nest it.")
+    if stage in (0, 1) and keys.get(section.overrides, ("zero_optimization", "overlap_comm")) is True:
+        yield Problem(f"{name}.overrides.zero_optimization.overlap_comm", f"needs {name}.zero_stage 2 or 3")
+    yield from (Problem(f"{name}.overrides.{key}", message) for key, message in raw_problems(section.overrides))

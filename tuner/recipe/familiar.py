@@ -99,7 +99,7 @@ _NO_KEY = {
 
 
 def unknown_key_message(key: Key) -> str:
-    name, parent = str(key[-1]), tuple(part for part in key[:-1] if isinstance(part, str))
+    name, parent = str(key[-1]), key[:-1]
     if name in _NO_KEY:
         return f"is not a key here: {_NO_KEY[name]}"
     section = keys.section_at(parent)

@@ -1,5 +1,6 @@
 """Checking plain data against the schema and the cross-field rules, and wording what is wrong."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from tuner.recipe.familiar import unknown_key_message
 from tuner.recipe.keys import ABSENT, Key, Problem
 from tuner.recipe.schema import Recipe
 
+FILL_IN = "???"
+
+_DOTTED = re.compile(r"\w+(?:\.\w+)+")
 _STAND_INS: dict[Key, Any] = {("output_dir",): "?", ("model", "name_or_path"): "?", ("data", "train"): "?"}
 _EXPECTED = {
     "bool": "true or false",
@@ -51,6 +55,15 @@ def validate(data: dict[str, Any]) -> tuple[Recipe | None, list[Problem]]:
     return None, problems
 
 
+def value_problem(dotted: str, value: Any) -> tuple[Any, str | None]:
+    """Check one key's value on its own. Return it as the schema reads it, or what is wrong with it."""
+    data: dict[str, Any] = {"stage": "sft"}
+    for key, item in (*_STAND_INS.items(), (keys.split(dotted), value)):
+        keys.put(data, key, keys.merged(None, item))
+    recipe, found = _attempt(data)
+    return (keys.get(recipe, keys.split(dotted)), None) if recipe else (value, next(iter(found.values())))
+
+
 def _tidy(data: dict[str, Any]) -> None:
     """Read a null section as a missing one, and `report_to: none` as no tracker."""
     for name, field in Recipe.model_fields.items():
@@ -70,10 +83,12 @@ def _not_caused_by(wrong: list[Problem], problems: list[Problem]) -> list[Proble
     """Leave out what may follow only from a wrong key having been taken out."""
     suspects = {problem.key for problem in wrong}
     suspects |= {key for key in keys.all_keys() for problem in wrong if f"`{key}`" in problem.message}
-    return [problem for problem in problems if not any(key in str(problem) for key in suspects)]
+    return [problem for problem in problems if not suspects & {problem.key, *_DOTTED.findall(problem.message)}]
 
 
 def _attempt(data: dict[str, Any]) -> tuple[Recipe | None, dict[Key, str]]:
+    if blank := [key for key, value in keys.leaves(data) if value == FILL_IN]:
+        return None, dict.fromkeys(blank, "is marked to be filled in. Edit the file, or set it on the command line.")
     try:
         recipe = Recipe.model_validate(data)
     except ValidationError as error:
@@ -84,7 +99,7 @@ def _attempt(data: dict[str, Any]) -> tuple[Recipe | None, dict[Key, str]]:
         if numerals:
             return _attempt(data)
         return None, {key: _message(key, errors) for key, errors in grouped.items()}
-    found = {key: "must be a number, not true or false" for key in _booleans_as_numbers(data, recipe)}
+    found = dict.fromkeys(_booleans_as_numbers(data, recipe), "must be a number, not true or false")
     return (None if found else recipe), found
 
 

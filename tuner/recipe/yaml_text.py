@@ -21,6 +21,7 @@ MAX_VALUES = 20_000
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,30})")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
+_JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|//.*|/\*[\s\S]*?(?:\*/|\Z)|\t')  # a string, a comment or a tab
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -75,6 +76,15 @@ def _encodings(raw: bytes) -> list[str]:
 
 def read_yaml(path: Path) -> Document:
     return parse_yaml(read_text(path), str(path))
+
+
+def read_json(path: Path) -> Document:
+    """Read a JSON object as DeepSpeed does, with comments and trailing commas. It is parsed as YAML, for the lines."""
+    text = _JSON_TOKEN.sub(lambda match: match[1] or " " + "\n" * match[0].count("\n"), read_text(path))
+    document = parse_yaml(text, str(path)) if text.lstrip().startswith("{") else Document(str(path))
+    if not isinstance(document.data, dict):
+        raise InputError(f"{path}:1: must hold a JSON object")
+    return document
 
 
 def parse_yaml(text: str, name: str) -> Document:

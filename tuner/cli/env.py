@@ -1,0 +1,52 @@
+"""`tuner env`."""
+
+import os
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+from tuner import __version__
+
+_PACKAGES = ("torch", "deepspeed", "transformers", "peft", "trl", "datasets", "accelerate", "huggingface-hub")
+_OPTIONAL = ("bitsandbytes", "flash-attn", "tensorboard", "wandb", "mlflow")
+# Named one by one, so that a token never ends up in a bug report.
+_VARIABLES = ("TUNER_DEVICE", "TUNER_CACHE", "CUDA_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_OFFLINE", "OMP_NUM_THREADS")
+
+
+def env() -> None:
+    """Show versions and devices, for a bug report."""
+    rows = [
+        ("tuner", __version__),
+        ("python", platform.python_version()),
+        ("platform", platform.platform()),
+        *((name, _version(name)) for name in (*_PACKAGES, *_OPTIONAL)),
+        *_devices(),
+        *((name, os.environ[name]) for name in _VARIABLES if name in os.environ),
+    ]
+    width = max(len(name) for name, _ in rows)
+    for name, value in rows:
+        print(f"{name:{width}}  {value}")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    import psutil
+
+    yield "cpu", f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
+    try:
+        import torch
+
+        gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    except (ImportError, OSError, RuntimeError) as error:  # a broken install is when this report is needed most
+        yield "gpus", f"unknown, since torch fails: {error}"
+        return
+    yield "cuda", torch.version.cuda or "not in this build of torch"
+    yield "gpus", str(len(gpus))
+    for index, gpu in enumerate(gpus):
+        yield f"gpu {index}", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}"

@@ -1,0 +1,211 @@
+"""Reading someone's DeepSpeed JSON: what it says in a recipe's terms, and what goes on to the engine as it is."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.errors import InputError
+from tuner.recipe import keys
+from tuner.recipe.deepspeed_keys import UNSUPPORTED, raw_problems
+from tuner.recipe.keys import ABSENT
+from tuner.recipe.validation import value_problem
+from tuner.recipe.yaml_text import Document, read_json
+
+_RENAMED = {
+    "train_batch_size": "train.global_batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.gradient_accumulation_steps",
+    "gradient_clipping": "train.max_grad_norm",
+    "zero_optimization.stage": "deepspeed.zero_stage",
+}
+_ADAM = {"lr": "train.learning_rate", "eps": "train.adam_epsilon", "weight_decay": "train.weight_decay"}
+_SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_SCHEDULE = {
+    "warmup_max_lr": "train.learning_rate",
+    "warmup_num_steps": "train.warmup_steps",
+    "total_num_steps": "train.max_steps",
+    "cos_min_ratio": "train.min_lr_ratio",
+}
+# Parameters that have no recipe key, with the values at which they change nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "optimizer.params.torch_adam": (True, False),
+    "optimizer.params.fused": (True, False),
+    "optimizer.params.adam_w_mode": (True,),
+    "optimizer.params.bias_correction": (True,),
+    "optimizer.params.amsgrad": (False,),
+    "optimizer.legacy_fusion": (False,),
+    "scheduler.params.warmup_min_lr": (0,),
+    "scheduler.params.warmup_min_ratio": (0,),
+    "scheduler.params.last_batch_iteration": (-1,),
+}
+
+
+class Setting(NamedTuple):
+    value: Any
+    origin: str  # as in `ds.json:3: gradient_clipping is 0.5`
+    implied: bool = False  # it follows from another value, and yields to the recipe
+
+
+@dataclass
+class UserConfig:
+    settings: dict[str, Setting] = field(default_factory=dict)  # by recipe key
+    passed: dict[str, Any] = field(default_factory=dict)
+    ruled_out: dict[str, str] = field(default_factory=dict)  # each dtype that is switched off, with its origin
+    automatic: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_user_config(path: Path) -> UserConfig:
+    return _Reader(read_json(path)).read()
+
+
+class _Reader:
+    """Takes the keys that a recipe can express out of the JSON. What remains is passed on."""
+
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.rest = document.data
+        self.problems = list(document.problems)
+        self.config = UserConfig(passed=self.rest)
+
+    def read(self) -> UserConfig:
+        self._drop_idle_keys()
+        if isinstance(self.rest.get("zero_optimization"), bool):
+            self.rest["zero_optimization"] = {"stage": int(self.rest["zero_optimization"])}
+        for theirs, ours in _RENAMED.items():
+            self._carry(theirs, ours)
+        self._precision()
+        self._offload("optimizer", ["cpu_offload"], least_stage=1)
+        self._offload("param", ["cpu_offload_param", "cpu_offload_params"], least_stage=3)
+        self._engine_keys()
+        self._optimizer()
+        self._scheduler()
+        _drop_empty_blocks(self.rest)
+        self.problems += [f"{self._place(problem.key)}: {problem}" for problem in raw_problems(self.rest)]
+        if self.problems:
+            raise InputError(*self.problems)
+        return self.config
+
+    def _drop_idle_keys(self) -> None:
+        for key, value in list(keys.leaves(self.rest)):
+            if value == "auto":
+                self.config.automatic.append(keys.join(key))
+            if value in ("auto", None) or str(key[-1]).startswith(("_", "//")):
+                keys.remove(self.rest, key)
+        for dotted in (*UNSUPPORTED, "amp", "torch_autocast"):
+            value = keys.get(self.rest, keys.split(dotted))
+            if value in (False, {}) or keys.get(value, ("enabled",)) is False:
+                self._take(dotted)
+
+    def _precision(self) -> None:
+        if "bfloat16" in self.rest:
+            self.rest["bf16"] = self.rest.pop("bfloat16")
+        for dtype in ("bf16", "fp16"):
+            key = f"{dtype}.enabled"
+            enabled = self._take(key)
+            if enabled in (True, "true"):
+                self._set("model.dtype", dtype, key, "true")
+            elif enabled in (False, "false"):
+                self.config.ruled_out[dtype] = f"{self._place(key)}: {key} is false"
+            elif enabled is not ABSENT:
+                self._refuse(key, 'must be true, false or "auto"')
+        if "bf16" in self.config.ruled_out:
+            self.config.settings.setdefault("model.dtype", Setting("fp32", self.config.ruled_out["bf16"], implied=True))
+
+    def _offload(self, what: str, old_names: list[str], least_stage: int) -> None:
+        block, ours = f"zero_optimization.offload_{what}", f"deepspeed.offload_{what}"
+        self._carry(f"{block}.device", ours)
+        for name in old_names:
+            if self._take(f"zero_optimization.{name}") is True:
+                self._set(ours, "cpu", f"zero_optimization.{name}", "true")
+        device, stage = self._value(ours), self._value("deepspeed.zero_stage")
+        if device in ("cpu", "nvme") and stage is not None and stage < least_stage:
+            self._note(block, f"is left out: DeepSpeed ignores it at stage {stage}")
+            del self.config.settings[ours]
+            self._take(block)
+        elif device == "nvme":
+            self._carry(f"{block}.nvme_path", "deepspeed.nvme_path")
+        else:
+            self._take(block if device == "none" else f"{block}.nvme_path")
+
+    def _engine_keys(self) -> None:
+        overlap = "zero_optimization.overlap_comm"
+        if self._value("deepspeed.zero_stage") in (0, 1) and self._take(overlap) is True:
+            self._note(overlap, "is off below stage 2, where gradients are reduced once per step")
+        for key in ("zero_force_ds_cpu_optimizer", "managed_gradient_accumulation"):
+            if self._take(key) is True:
+                self._note(key, "is off: tuner brings its own optimizer, and ends each step itself")
+
+    def _optimizer(self) -> None:
+        kind = self._take("optimizer.type")
+        if kind is not ABSENT and str(kind).lower() not in ("adam", "adamw", "fusedadam", "cpuadam"):
+            self._refuse("optimizer.type", f"{kind} is not supported: tuner trains with AdamW")
+            self._take("optimizer")
+        for theirs, ours in _ADAM.items():
+            self._carry(f"optimizer.params.{theirs}", ours)
+        betas = self._take("optimizer.params.betas")
+        if isinstance(betas, list) and len(betas) == 2:
+            for number, beta in enumerate(betas, 1):
+                self._set(f"train.adam_beta{number}", beta, "optimizer.params.betas", betas)
+        elif betas is not ABSENT:
+            self._refuse("optimizer.params.betas", "must be two numbers")
+        self._refuse_rest("optimizer")
+
+    def _scheduler(self) -> None:
+        kind = self._take("scheduler.type")
+        if str(kind) in _SCHEDULERS:
+            self._set("train.lr_scheduler", _SCHEDULERS[kind], "scheduler.type", kind)
+            for theirs, ours in _SCHEDULE.items():
+                self._carry(f"scheduler.params.{theirs}", ours)
+            if kind != "WarmupLR":
+                floor = Setting(0.0, self.config.settings["train.lr_scheduler"].origin, implied=True)
+                self.config.settings.setdefault("train.min_lr_ratio", floor)
+            if self._take("scheduler.params.warmup_type") != "linear":
+                self._note("scheduler", "tuner warms up linearly, not on this scheduler's logarithmic curve")
+        elif kind is not ABSENT:
+            self._refuse("scheduler.type", f"{kind} is not supported. Use one of {', '.join(_SCHEDULERS)}.")
+            self._take("scheduler")
+        self._refuse_rest("scheduler")
+
+    def _refuse_rest(self, block: str) -> None:
+        for key, value in keys.leaves(self.rest.pop(block, {}), (block,)):
+            if value != {} and value not in _NEUTRAL.get(keys.join(key), ()):
+                self._refuse(keys.join(key), f"tuner's {block} cannot follow the value {value}. Remove it.")
+
+    def _take(self, dotted: str) -> Any:
+        value = keys.get(self.rest, keys.split(dotted))
+        keys.remove(self.rest, keys.split(dotted))
+        return value
+
+    def _value(self, ours: str) -> Any:
+        return self.config.settings[ours].value if ours in self.config.settings else None
+
+    def _carry(self, theirs: str, ours: str) -> None:
+        if (value := self._take(theirs)) is not ABSENT:
+            self._set(ours, value, theirs, value)
+
+    def _set(self, ours: str, value: Any, theirs: str, shown: Any) -> None:
+        value, problem = value_problem(ours, value)
+        if problem:
+            self._refuse(theirs, problem)
+        elif self._value(ours) not in (None, value):
+            self._refuse(theirs, f"is {shown}, but {self.config.settings[ours].origin}. Both set {ours}; keep one.")
+        else:
+            self.config.settings[ours] = Setting(value, f"{self._place(theirs)}: {theirs} is {shown}")
+
+    def _place(self, dotted: str) -> str:
+        return self.document.places.get(keys.split(dotted), self.document.name)
+
+    def _refuse(self, theirs: str, message: str) -> None:
+        self.problems.append(f"{self._place(theirs)}: {theirs}: {message}")
+
+    def _note(self, theirs: str, message: str) -> None:
+        self.config.notes.append(f"{self._place(theirs)}: {theirs}: {message}")
+
+
+def _drop_empty_blocks(block: dict[str, Any]) -> None:
+    for name, value in list(block.items()):
+        if isinstance(value, dict):
+            _drop_empty_blocks(value)
+            if not value:
+                del block[name]
