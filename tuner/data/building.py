@@ -95,7 +95,7 @@ def _write(folder: Path, source: Scan, rows: Indices, encoder: Encoder, report: 
             tokenized = encoder.tokenize([draft for _, _, draft in batch])
             for (number, origin, draft), sequences in zip(batch, tokenized, strict=True):
                 try:
-                    outcome = encoder.finish(draft.row, sequences, origin)
+                    outcome = encoder.finish(draft, sequences, origin)
                 except (BadRow, Unusable, Overlong) as error:
                     failures.add(origin, error)
                     continue
@@ -108,7 +108,7 @@ def _write(folder: Path, source: Scan, rows: Indices, encoder: Encoder, report: 
         order = _examples_of(rows, counts)
         starts = np.arange(len(order) + 1)
         if packed:
-            items, starts = pack(writer.lengths()[order], encoder.max_length)
+            items, starts = pack(writer.lengths()[order], encoder.limits.max_length)
             order = order[items]
         writer.finish(order, starts)
     report.used, report.examples, report.overlong = int((counts > 0).sum()), len(starts) - 1, encoder.overlong
@@ -165,7 +165,9 @@ def _conclude(name: str, chosen: int, encoder: Encoder, report: Report) -> None:
         fates += [f"{count:,} {reason} (first {report.origins[reason][0]})" for reason, count in report.dropped.items()]
         report.refusals.append(f"{key}: none of its {report.rows:,} rows can be used: {'; '.join(fates)}.")
     elif encoder.data.overlong is None and encoder.overlong > _MOST_OVERLONG * chosen:
-        limits = f"data.max_length {encoder.max_length}, data.max_prompt_length {encoder.max_prompt_length}"
+        limits = (
+            f"data.max_length {encoder.limits.max_length}, data.max_prompt_length {encoder.limits.max_prompt_length}"
+        )
         report.refusals.append(
             f"{key}: {encoder.overlong:,} of {chosen:,} rows ({encoder.overlong / chosen:.0%}) are over the length "
             f"limits ({limits}). Raise them, or set `data.overlong` to `truncate` or `drop`."

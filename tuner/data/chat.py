@@ -70,16 +70,15 @@ class Chat:
                 spans.append((start, len(text)))
         return Rendered(text, spans[-count:])
 
-    def encode(self, texts: Sequence[Rendered], *, raw: bool = False) -> list[Tokens]:
+    def encode(self, texts: Sequence[Rendered]) -> list[Tokens]:
         """Tokenise whole texts. A token that straddles the edge of a span is a target, so no answer text is lost.
 
-        `raw` text, like all text where there is no template, gets its BOS here.
+        Raw text, like all text where there is no template, gets its BOS here.
         """
         if not texts:
             return []
         with_offsets = self.tokenizer.is_fast and any(text.spans for text in texts)
         batch = self._tokenize([text.text for text in texts], return_offsets_mapping=with_offsets)
-        opening = list(self.opening_ids) if raw or not self.form else []
         encoded = []
         for index, (text, ids) in enumerate(zip(texts, batch["input_ids"], strict=True)):
             targets = [False] * len(ids)
@@ -91,6 +90,7 @@ class Chat:
                 else:
                     first, last = self._shared_tokens(text.text[:start], ids), len(self.text_ids(text.text[:end]))
                 targets[first:last] = [True] * len(targets[first:last])
+            opening = list(self.opening_ids) if text.raw or not self.form else []
             if ids[: len(opening)] != opening:
                 ids, targets = opening + ids, [False] * len(opening) + targets
             encoded.append(Tokens(ids, [False, *targets[1:]] if ids else []))

@@ -16,7 +16,7 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "completion": ("completion", "output", "response", "answer", "solution", "target", "assistant"),
     "chosen": ("chosen", "chosenresponse", "responsechosen", "preferred"),
     "rejected": ("rejected", "rejectedresponse", "responserejected", "dispreferred"),
-    "text": ("text", "content", "document", "sentence"),
+    "text": ("text", "document", "sentence"),
     "input": ("input", "context"),
     "system": ("system", "systemprompt"),
     "history": ("history",),
@@ -63,6 +63,8 @@ def check_mapping(mapping: Columns) -> None:
             if theirs in ALIASES:
                 hint = f"Our name comes first: `{{{theirs}: {ours}}}`."
             raise InputError(f"data.columns: `{ours}` is not one of our column names. {hint}")
+    if "text" in mapping and len(mapping) > 1:
+        raise InputError("data.columns: `text` is a whole row and goes with no other column. Did you mean `prompt`?")
     if ("score_chosen" in mapping) != ("score_rejected" in mapping):
         raise InputError("data.columns: map `score_chosen` and `score_rejected` together, or neither.")
 
@@ -125,13 +127,15 @@ def _find_conversation(finder: _Finder, stage: str) -> None:
     layout, find = finder.layout, finder.find
     paired = "completion" not in layout and any([find("chosen"), find("rejected")])
     if "prompt" in layout or not find("messages"):
-        if find("prompt") or find("prompt", ("input",)):
+        # Beside an answer, a column of text can only be its prompt.
+        answered = not paired and find("completion", must_be_sure=stage not in RL_STAGES)
+        if find("prompt") or find("prompt", ("input",)) or (answered and find("prompt", ALIASES["text"])):
             find("input")
             find("history")
         elif not paired and find("text"):
             return
     if not paired:
-        find("completion", must_be_sure=stage not in RL_STAGES and "messages" not in layout)
+        find("completion", must_be_sure=False)
         find("label")
     find("system")
     find("tools")

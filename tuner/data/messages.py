@@ -96,11 +96,13 @@ def _as_turn(item: Any, where: str) -> Message:
         raise BadRow(f"`{where}` has {found}; the roles are system, user, assistant and tool")
     content = fields.get("content", fields.get("value", fields.get("text")))
     calls = content if role == "call" else fields.get("tool_calls") or fields.get("function_call")
+    if not calls and (content is None or role == "call"):
+        raise BadRow(f"the content of `{where}` is null or missing")
     if calls:
         text = "" if role == "call" or content is None else _content(content, role, where)
         message = {**turn("assistant", text), "tool_calls": _as_calls(calls, where)}
     else:
-        message = turn(role, _content(None if role == "call" else content, role, where))
+        message = turn(role, _content(content, role, where))
     message.update((key, fields[key]) for key in _KEPT_FIELDS if key in fields)
     if role == "assistant" and fields.get("weight") == 0:
         message["weight"] = 0

@@ -49,3 +49,8 @@ class Row:
 
 def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def is_trained(answer: Message) -> bool:
+    """OpenAI's format marks an answer that is only context with `weight: 0`."""
+    return answer.get("weight") != 0

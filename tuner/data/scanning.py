@@ -76,17 +76,16 @@ def scan(readers: list[Reader], stage: str, report: Report, *, verbatim: bool, s
     for reader in readers:
         start, problems, use = len(keys), Problems(skip), _ColumnUse()
         for record in reader.records():
-            key, is_sound = None, False
+            is_sound = False
             try:
                 layout = _layout(record, reader, stage)
                 use.add(record, layout)
-                key = shapes.read_prompt(record.values, layout).prompt_key() if keyed else 0
                 shapes.normalise(record.values, layout, stage, verbatim=verbatim)
                 is_sound = problems.any_sound = True
             except BadRow as error:
                 problems.add(record.origin, str(error))
                 report.drop("malformed", f"{record.origin}: {error}")
-            keys.append(derive(0, "row", len(keys)) if key is None else key)
+            keys.append(_prompt_key(record, reader, len(keys)) if keyed else 0)
             sound.append(is_sound)
         if len(keys) == start:
             raise InputError(f"{reader.source.path}: holds no rows.")
@@ -95,6 +94,14 @@ def scan(readers: list[Reader], stage: str, report: Report, *, verbatim: bool, s
         ends.append(len(keys))
     report.rows = len(keys)
     return Scan(readers, stage, verbatim, ends, np.frombuffer(keys, np.uint64), np.frombuffer(sound, np.bool_))
+
+
+def _prompt_key(record: Record, reader: Reader, number: int) -> int:
+    """Read the row as RL does, which asks least of it: a row that only some stages can use has one key in all."""
+    try:
+        return shapes.normalise(record.values, _layout(record, reader, "ppo"), "ppo").prompt_key()
+    except BadRow:
+        return derive(0, "row", number)
 
 
 def _layout(record: Record, reader: Reader, stage: str) -> columns.Layout:

@@ -21,19 +21,24 @@ def scorer_ids(
     """Return at most `max_length` ids. The prompt gives way first; the response is cut only if it alone is too long."""
     if response_ids and response_ids[-1] in policy.stop_ids:
         response_ids = response_ids[:-1]
-    prompt = example.prompt if input == "full" else ""
-    messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
     try:
-        if scorer.template == policy.template and scorer.same_vocabulary(policy):
-            head = example.sequences[0].ids if input == "full" else scorer.prompt_ids(messages)
-            return _from_ids(scorer, messages, head, response_ids, max_length)
-        response = _response_text(policy, example, response_ids)
-        if scorer.form:
-            return _from_conversation(scorer, messages, response, max_length)
-        lead = prompt if isinstance(prompt, str) else "".join(f"{message['content']}\n\n" for message in prompt)
-        return _from_text(scorer, lead, response, max_length)
+        ids = _format(scorer, policy, example, response_ids, input == "full", max_length)
     except BadRow as error:
         raise RunError(f"{example.origin}: the reward model cannot read this row: {error}.") from None
+    return ids or [scorer.pad_id]  # an empty response, read alone, still needs a token to be scored at
+
+
+def _format(scorer: Chat, policy: Chat, example: Example, response_ids: list[int], full: bool, limit: int) -> list[int]:
+    prompt = example.prompt if full else ""
+    messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
+    if scorer.template == policy.template and scorer.same_vocabulary(policy):
+        head = example.sequences[0].ids if full else scorer.prompt_ids(messages)
+        return _from_ids(scorer, messages, head, response_ids, limit)
+    response = _response_text(policy, example, response_ids)
+    if scorer.form:
+        return _from_conversation(scorer, messages, response, limit)
+    lead = prompt if isinstance(prompt, str) else "".join(f"{message['content']}\n\n" for message in prompt)
+    return _from_text(scorer, lead, response, limit)
 
 
 def _response_text(policy: Chat, example: Example, response_ids: list[int]) -> str:
@@ -78,8 +83,7 @@ def _from_text(scorer: Chat, prompt: str, response: str, limit: int) -> list[int
     if len(ids) > room:
         alone = scorer.text_ids(response)
         ids = alone[:room] if len(alone) >= room else ids[-room:]
-    # An empty response, read alone, still needs a token to be scored at.
-    return opening + ids + closing or [scorer.pad_id]
+    return opening + ids + closing
 
 
 def _keep_end(scorer: Chat, ids: list[int], room: int) -> list[int]:

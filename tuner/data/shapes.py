@@ -17,11 +17,6 @@ _LABELS = {
 }
 
 
-def read_prompt(values: dict[str, Any], layout: Layout) -> Row:
-    """Read only as much as it takes to know the prompt, which is then the same in every stage."""
-    return _Reader(values, layout, verbatim=False).conversation(with_answers=False)
-
-
 def normalise(values: dict[str, Any], layout: Layout, stage: str, *, verbatim: bool = False) -> Row:
     """Read all that `stage` needs. `verbatim` keeps transcripts as they stand, for use without a template."""
     reader = _Reader(values, layout, verbatim)

@@ -46,7 +46,7 @@ class Reader:
 
 
 def open_source(source: Source, columns: Columns, *, for_eval: bool = False) -> Reader:
-    reader = Reader(source, columns | source.columns)
+    reader = Reader(source, source.columns or columns)
     check_mapping(reader.mapping)
     path = Path(source.path).expanduser()
     is_local = path.exists() or suffix_of(path) in SUFFIXES or not is_hub_id(source.path)

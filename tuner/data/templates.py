@@ -33,6 +33,7 @@ class Rendered:
 
     text: str
     spans: list[tuple[int, int]]
+    raw: bool = False  # no template made it
 
 
 class Template:

@@ -15,7 +15,8 @@ MAX_DEPTH = 32
 
 _TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n)*")
+# What may stand between rows: space, commas, comments, and the fence around text that was copied from a chat.
+_GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```)[^\n]*)*")
 
 
 class _Repeated(dict[str, Any]):
@@ -61,7 +62,7 @@ def _is_one_row_a_line(head: str) -> bool:
 
 def _read_lines(path: Path, encoding: str) -> Iterator[Record]:
     for number, line in enumerate(text.lines(path, encoding), 1):
-        origin, position = f"{path}:{number}", _gap_end(line + "\n", 0)
+        origin, position = f"{path}:{number}", _gap_end(line, 0)
         while position < len(line):
             try:
                 value, end = _DECODER.raw_decode(line, position)
@@ -69,13 +70,16 @@ def _read_lines(path: Path, encoding: str) -> Iterator[Record]:
                 yield Record(origin, problem=_explain(error))
                 break
             yield from _records(origin, value, line[position:end])
-            position = _gap_end(line + "\n", end)
+            position = _gap_end(line, end)
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return _TOO_DEEP
     if isinstance(error, json.JSONDecodeError):
+        after_comma = error.doc[max(error.pos - 200, 0) : error.pos].rstrip().endswith(",")
+        if after_comma and error.doc[error.pos : error.pos + 1] in ("}", "]"):
+            return f"not valid JSON: a trailing comma before column {error.colno}"
         return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
     return f"not valid JSON: {error}"
 
@@ -135,10 +139,14 @@ class _Stream:
 
 def _records(origin: str, value: Any, source: str, *, may_wrap: bool = True) -> Iterator[Record]:
     wrapped = _wrapped_rows(value) if may_wrap else None
+    # Walking a row is slow, so it is done only when the text leaves room for doubt.
+    doubtful = source.count("{") + source.count("[") > MAX_DEPTH or bool(_SURROGATE.search(source))
     for number, row in enumerate(wrapped or [value], 1):
         where = f"{origin} (row {number})" if wrapped else origin
         try:
-            yield Record(where, _values(row, source))
+            if doubtful:
+                _check(row)
+            yield Record(where, _values(row))
         except BadRow as error:
             yield Record(where, problem=str(error))
 
@@ -151,16 +159,18 @@ def _wrapped_rows(value: Any) -> list[Any] | None:
     return lists[0] if len(lists) == 1 and not {"role", "from"} & set(lists[0][0]) else None
 
 
-def _values(value: Any, source: str) -> dict[str, Any]:
+def _check(value: Any) -> None:
+    if _is_deeper(value, MAX_DEPTH):
+        raise BadRow(_TOO_DEEP)
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise BadRow("it has half of a UTF-16 surrogate pair, which is no character") from None
+
+
+def _values(value: Any) -> dict[str, Any]:
     if isinstance(value, _Repeated):
         raise BadRow(f"the key `{value.key}` appears twice")
-    if source.count("{") + source.count("[") > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
-        raise BadRow(_TOO_DEEP)
-    if _SURROGATE.search(source):
-        try:
-            json.dumps(value, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise BadRow("it has half of a UTF-16 surrogate pair, which is no character") from None
     if isinstance(value, dict):
         return value
     if isinstance(value, str):

@@ -1,6 +1,7 @@
 """Stream CSV and TSV rows. Every cell stays text."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tuner.recipe.schema import Columns
 
 _SAMPLE_ROWS = 50
 _TITLE_ROWS = 10
+_NO_ROW = re.compile(r"sep=.|```\w*")  # Excel's hint, and the fence around text that was copied from a chat
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,9 @@ def _record(origin: str, names: list[str], cells: list[str], dialect: _Dialect) 
     if any(cell.strip() for cell in cells[len(names) :]):
         problem = f"{len(cells)} cells for {len(names)} columns. Put quotes around text that has {dialect.delimiter!r}"
         return Record(origin, problem=problem)
-    values = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
-    return Record(origin, values)
+    if len(cells) == 1 < len(names):
+        return Record(origin, problem=f"one cell for {len(names)} columns. If it is a title or a footer, remove it")
+    return Record(origin, dict.fromkeys(names) | dict(zip(names, cells, strict=False)))
 
 
 def _rows(path: Path, encoding: str, dialect: _Dialect, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
@@ -67,8 +70,7 @@ def _rows(path: Path, encoding: str, dialect: _Dialect, *, strict: bool = True) 
     line = 1
     try:
         for cells in reader:
-            is_excel_hint = line == 1 and bool(cells) and cells[0].startswith("sep=")
-            if any(cell.strip() for cell in cells) and not is_excel_hint:
+            if any(cell.strip() for cell in cells) and not _NO_ROW.fullmatch(dialect.delimiter.join(cells)):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

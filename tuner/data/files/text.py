@@ -35,7 +35,7 @@ def open_text(path: Path, encoding: str) -> TextIO:
 
 
 def too_large(origin: str) -> InputError:
-    return InputError(f"{origin}: a row has over {MAX_ROW_CHARACTERS:,} characters. Split it into smaller rows.")
+    return InputError(f"{origin}: a row has over {MAX_ROW_CHARACTERS:,} characters. Save smaller rows, one to a line.")
 
 
 def lines(path: Path, encoding: str) -> Iterator[str]:

@@ -1,0 +1,178 @@
+import gzip
+import json
+from pathlib import Path
+
+import datasets
+import pyarrow
+import pytest
+from pyarrow import feather, parquet
+
+from tuner.data.files import text
+from tuner.data.sources import open_source
+from tuner.errors import InputError
+from tuner.recipe.schema import Source
+
+ROWS = [{"prompt": "Café, “x”; y", "completion": "007"}, {"prompt": "two\nlines", "completion": "NA"}]
+CSV = 'prompt,completion\n"Café, “x”; y",007\n"two\nlines",NA\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def records(path, columns=None, for_eval=False, **source):
+    return list(open_source(Source(path=str(path), **source), columns or {}, for_eval=for_eval).records())
+
+
+def values(*arguments, **options):
+    return [record.problem or record.values for record in records(*arguments, **options)]
+
+
+SAVED = {
+    "clean.csv": CSV,
+    "bom.csv": CSV.encode("utf-8-sig"),
+    "utf16.csv": CSV.encode("utf-16"),
+    "unmarked_utf16.csv": CSV.encode("utf-16-le"),
+    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "semicolons.csv": 'sep=;\nprompt;completion\n"Café, “x”; y";007\n;\n\n"two\nlines";NA',
+    "title.csv": "Questions, 2024\n\n" + CSV,
+    "tabs.csv": 'prompt\tcompletion\t\nCafé, “x”; y\t007\t\n"two\nlines"\tNA\t\n',
+    "UPPER.CSV.GZ": gzip.compress(CSV.encode()),
+    "blank.jsonl": "\ufeff\n" + JSONL.replace("\n", "\r\n\r\n"),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "minified.json": json.dumps(ROWS),
+    "lines.json": JSONL,
+    "lines.txt": JSONL,
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=1)}\n```",
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_really_saved_give_the_clean_rows(bench, name):
+    assert values(bench.file(SAVED[name], name)) == ROWS
+
+
+def test_an_array_streams_across_buffers_and_keeps_its_line_numbers(bench, monkeypatch):
+    monkeypatch.setattr(text, "CHUNK", 1000)
+    rows = [{"text": "é" * (number * 37 % 6000), "n": number} for number in range(200)]
+    found = records(bench.file(json.dumps(rows, indent=1), "big.json"))
+    assert [record.values for record in found] == rows
+    assert [int(record.origin.rpartition(":")[2]) for record in found] == list(range(2, 802, 4))
+
+
+def test_a_table_without_a_header_is_mapped_by_position(bench):
+    path = bench.file('"quoted" opening words\t1\nanswer\t0\n', "plain.tsv")
+    shown = bench.shown(None, "ppo", bench.chat("none"), train=path, columns={"prompt": 0})
+    assert shown == ['<s>"quoted" opening words', "<s>answer"]
+    with pytest.raises(InputError, match=r"no header row.*data.columns: \{prompt: 0\}"):
+        bench.prepare(None, "ppo", train=path)
+
+
+def test_a_text_file_has_a_row_for_each_line(bench):
+    assert bench.shown(train=bench.file("one\n\ntwo \r\n", "a.txt")) == ["<s>«one</s>»", "<s>«two </s>»"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "prompt,completion\nq,a\nq,a,b\n", "a.csv:3: 3 cells for 2 columns"),
+        ("a.csv", "prompt,completion\nq,a\nq,a\nTotal 2\n", "a.csv:4: one cell for 2 columns"),
+        ("a.csv", 'prompt,completion\nq,a\n"q,a\nq,a\n', "a.csv:3: a quoted cell does not close"),
+        ("a.csv", "prompt,completion,prompt\nq,a,b\n", "`prompt` twice"),
+        ("a.csv", "prompt,completion\nшиш,жизнь\n".encode("cp1251"), "a.csv:2: not UTF-8"),
+        ("a.csv", "prompt,completion\né,a\n".encode() + "é,a\n".encode("cp1252"), "a.csv:3: not UTF-8"),
+        ("a.csv", "prompt,completion\n", "holds no rows"),
+        ("a.csv", b"PK\x03\x04", "Excel workbook"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b",}\n]', "a.json:3: not valid JSON: a trailing comma"),
+        ("a.json", '[\n{"text": "a"},\n', "never closes"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "`text` appears twice"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
+        ("a.jsonl", '{"text": ' + "[" * 40 + "]" * 40 + "}", "nested over 32 levels"),
+        ("a.json", "[" * 100_000, "nested over 32 levels"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+        ("a.parquet", "PAR1 and no more", "not a whole Parquet"),
+        ("a.docx", "text", "unknown kind of file"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_broken_or_ambiguous_files_are_refused_with_the_cause(bench, name, content, message):
+    with pytest.raises(InputError, match=message):
+        bench.prepare(train=bench.file(content, name))
+
+
+@pytest.mark.parametrize("form", ['{"text": "%s"}\n', '[\n{"text": "%s"}]'])
+def test_an_oversized_row_is_refused(bench, monkeypatch, form):
+    monkeypatch.setattr(text, "CHUNK", 1000)
+    monkeypatch.setattr(text, "MAX_ROW_CHARACTERS", 10_000)
+    with pytest.raises(InputError, match="a row has over 10,000 characters"):
+        records(bench.file(form % ("x" * 50_000), "a.json"))
+
+
+def test_arrow_formats_add_no_nulls_to_nested_values(tmp_path):
+    rows = [{"messages": [{"role": "user", "content": "q", "name": "n"}]}, {"messages": [{"role": "user"}]}]
+    table = pyarrow.Table.from_pylist(rows)
+    parquet.write_table(table, tmp_path / "a.parquet")
+    feather.write_feather(table, tmp_path / "a.arrow")
+    datasets.Dataset(table).save_to_disk(tmp_path / "saved")
+    assert [values(tmp_path / name) for name in ("a.parquet", "a.arrow", "saved")] == [rows] * 3
+
+
+def test_folders_and_globs_keep_their_splits_apart(bench):
+    for name in ("train-1", "train-0", "test", ".hidden/train"):
+        bench.file([{"text": name}], f"set/en/{name}.jsonl")
+    folder = bench.folder / "set"
+
+    def texts(*arguments, **options):
+        return [row["text"] for row in values(*arguments, **options)]
+
+    assert texts(folder, subset="en") == texts(f"{folder}/**/train*") == ["train-0", "train-1"]
+    assert texts(folder, for_eval=True) == texts(folder, split="test") == ["test"]
+    assert texts(folder, max_rows=1) == ["train-0"]
+    refused = {
+        "no subset `fr`": {"subset": "fr"},
+        "no `dev` split": {"split": "dev"},
+        "only for hub": {"revision": "a"},
+    }
+    for message, options in refused.items():
+        with pytest.raises(InputError, match=message):
+            records(folder, **options)
+    with pytest.raises(InputError, match="no such file or folder"):
+        records("data/missing.jsonl")
+
+
+def splits(*names):
+    return datasets.DatasetDict({name: datasets.Dataset.from_list([{"text": name}]) for name in names})
+
+
+def test_a_saved_dataset_with_splits(tmp_path):
+    splits("train", "test").save_to_disk(tmp_path)
+    assert values(tmp_path) + values(tmp_path, for_eval=True) == [{"text": "train"}, {"text": "test"}]
+
+
+def test_a_copy_of_a_hub_repository_follows_its_card(bench, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", bench.folder / "cache")
+    bench.file([{"text": "wanted"}], "repo/a.jsonl")
+    bench.file([{"text": "other"}], "repo/b.jsonl")
+    card = "---\nconfigs:\n- config_name: x\n  data_files: a.jsonl\n- config_name: y\n  data_files: b.jsonl\n---\n"
+    source = {"path": str(Path(bench.file(card, "repo/README.md")).parent), "subset": "x"}
+    assert bench.shown(train=source) == ["<s>«wanted</s>»"]
+
+
+def test_a_hub_id_never_evaluates_on_its_train_split(bench, monkeypatch):
+    hub = {("org/set", "main", "v1"): splits("train", "test"), ("org/bare", None, None): splits("train")}
+
+    def load_dataset(path, name, split, revision):
+        return hub[path, name, revision][split] if split else hub[path, name, revision]
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    source = {"path": "org/set", "subset": "main", "revision": "v1"}
+    prepared = bench.prepare(train=source, eval=source)
+    assert bench.marked(prepared.train) + bench.marked(prepared.eval) == ["<s>«train</s>»", "<s>«test</s>»"]
+    hub["org/set", "main", "v1"]["train"] = splits("new")["new"]
+    assert bench.shown(train=source, eval=source) == ["<s>«new</s>»"]
+    with pytest.raises(InputError, match="has no validation or test split"):
+        bench.prepare(train="org/bare", eval="org/bare")
+
+
+def test_an_unreachable_hub_dataset_is_refused():
+    with pytest.raises(InputError, match="nobody/nothing: not a file here, and it does not load as a hub dataset"):
+        records("nobody/nothing")

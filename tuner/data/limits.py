@@ -1,0 +1,87 @@
+"""Bring a row within `data.max_length` and `data.max_prompt_length`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tuner.data.chat import Chat
+from tuner.data.cutting import fit_prompt, prompt_length
+from tuner.data.examples import Tokens
+from tuner.data.rows import Row, Unusable, is_trained
+from tuner.recipe.schema import RL_STAGES, Data
+
+
+class Limits:
+    def __init__(self, chat: Chat, data: Data, stage: str, encode: Callable[[Row], list[Tokens]]) -> None:
+        assert data.max_length and data.max_prompt_length, "with_lengths fills these"
+        self.max_length, self.max_prompt_length = data.max_length, data.max_prompt_length
+        self.chat, self.stage, self.is_rl = chat, stage, stage in RL_STAGES
+        self._encode = encode
+
+    def excess(self, row: Row, sequences: list[Tokens]) -> str | None:
+        """Say which limit a row is over, if any."""
+        length, prompt = max(len(sequence.ids) for sequence in sequences), _prompt_size(sequences[0])
+        if not self.is_rl and length > self.max_length:
+            return f"{length:,} tokens, over data.max_length {self.max_length}"
+        if row.text is None and prompt > self.max_prompt_length and (self.is_rl or any(sequences[0].targets)):
+            return f"a prompt of {prompt:,} tokens, over data.max_prompt_length {self.max_prompt_length}"
+        return None
+
+    def pieces(self, sequence: Tokens) -> list[Tokens]:
+        """Each piece starts with a BOS, or else with the token before it, so that every token is predicted once."""
+        opening = list(self.chat.opening_ids[:1])
+        starts = range(1, len(sequence.ids), self.max_length - 1)
+        return [
+            Tokens.answer(opening or sequence.ids[start - 1 : start], sequence.ids[start : start + self.max_length - 1])
+            for start in starts
+        ]
+
+    def shorten(self, row: Row, sequences: list[Tokens], reasons: list[str]) -> tuple[Row, list[Tokens]]:
+        """Cut the prompt, then the end, and add to `reasons` what was done."""
+        if row.text is None and (shorter := self._with_shorter_prompt(row, sequences)):
+            row, sequences = shorter, self._encode(shorter)
+            reasons.append("prompt cut")
+        if not self.is_rl and any(len(sequence.ids) > self.max_length for sequence in sequences):
+            sequences = [self._cut_end(sequence) for sequence in sequences]
+            reasons.append("end cut")
+            if len(sequences) == 2 and sequences[0].ids == sequences[1].ids:
+                raise Unusable("too long: chosen and rejected differ only past the limit")
+        if not self.is_rl and not all(any(sequence.targets) for sequence in sequences):
+            raise Unusable("too long: no room for the answer")
+        return row, sequences
+
+    def _with_shorter_prompt(self, row: Row, sequences: list[Tokens]) -> Row | None:
+        """The prompt gives way to the answer, but keeps half of the room if both are long."""
+        limits = [self.max_prompt_length]
+        if not self.is_rl:
+            answer = max(self._first_answer_size(sequence) for sequence in sequences)
+            fair = max(self.max_length - answer, self.max_length // 2)
+            limits = [min(self.max_prompt_length, limit) for limit in (fair, self.max_length - 1)]
+        size = len(row.prompt)
+        if self.stage == "sft":  # every answer is trained, so the prompt is what comes before the first
+            size = next((i for i, m in enumerate(row.prompt) if m["role"] == "assistant" and is_trained(m)), size)
+        if size == 0:
+            return None
+        for limit in limits:
+            if prompt_length(self.chat, row.prompt[:size], row.tools) <= limit:
+                return None
+            if fitted := fit_prompt(self.chat, row.prompt[:size], row.tools, limit):
+                return replace(row, prompt=fitted + row.prompt[size:])
+        raise Unusable("too long: no room for the prompt's framing")
+
+    def _first_answer_size(self, sequence: Tokens) -> int:
+        rest = sequence.targets[_prompt_size(sequence) :]
+        if self.stage == "sft" and False in rest and any(rest[rest.index(False) :]):
+            return rest.index(False)
+        return len(rest)
+
+    def _cut_end(self, sequence: Tokens) -> Tokens:
+        """A cut answer must not teach the model to stop there. A reward model, though, always reads a closed turn."""
+        if len(sequence.ids) <= self.max_length:
+            return sequence
+        closing = list(self.chat.closing_ids) if self.stage == "reward" else []
+        kept = max(self.max_length - len(closing), 0)
+        return Tokens(sequence.ids[:kept] + closing, sequence.targets[:kept] + [False] * len(closing))
+
+
+def _prompt_size(sequence: Tokens) -> int:
+    return sequence.targets.index(True) if True in sequence.targets else len(sequence.ids)
