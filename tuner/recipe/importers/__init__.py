@@ -1,0 +1,63 @@
+"""Turning another tool's config into a recipe."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tuner.errors import InputError
+from tuner.recipe.importers import accelerate, deepspeed_chat, llamafactory
+from tuner.recipe.importers.draft import Draft, Foreign, Imported
+from tuner.recipe.importers.launchers import add_launcher
+from tuner.recipe.importers.shell import Command, find_command
+from tuner.recipe.yaml_text import parse_yaml, read_json, read_text, read_yaml
+
+_KINDS = (
+    "a LLaMA-Factory YAML or command line, a DeepSpeed-Chat step 3 command line, an accelerate YAML or a DeepSpeed JSON"
+)
+_DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"}
+_YAML_KEY = re.compile(r"""^["']?(model_name_or_path|distributed_type|compute_environment|stages?)["']?\s*:""", re.M)
+
+
+def import_config(path: Path, overrides: Sequence[str] = ()) -> Imported:
+    text = read_text(path)
+    draft = Draft(path)
+    if re.match(r"\s*(//.*\s*)*\{", text):
+        _from_mapping(Foreign.of(read_json(path)), draft)
+    elif not _YAML_KEY.search(text) and (command := find_command(text, path)):
+        _from_command(command, draft)
+    else:
+        _from_mapping(Foreign.of(parse_yaml(text, str(path))), draft)
+    return draft.finish(overrides)
+
+
+def _from_mapping(source: Foreign, draft: Draft) -> None:
+    names = set(source.values)
+    if "model_name_or_path" in names or {"finetuning_type", "dataset"} <= names:
+        llamafactory.convert(source, draft)
+    elif names & {"distributed_type", "compute_environment", "deepspeed_config"}:
+        accelerate.convert(source, draft)
+    elif names & _DEEPSPEED_KEYS or isinstance(source.values.get("fp16", source.values.get("bf16")), dict):
+        draft.tool = "a DeepSpeed JSON"
+        draft.add_deepspeed_json(source.path)
+    elif "stages" in names or {"stage", "model"} <= names:
+        raise InputError(f"{source.path}: is a tuner recipe already. Check it with `tuner validate`.")
+    elif source.path.name == "dataset_info.json":
+        raise InputError(f"{source.path}: lists datasets. Import the LLaMA-Factory YAML that uses them.")
+    else:
+        raise InputError(f"{source.path}: is none of the configs that can be imported: {_KINDS}")
+
+
+def _from_command(command: Command, draft: Draft) -> None:
+    add_launcher(command, draft)
+    source = command.arguments
+    if {"actor_model_name_or_path", "critic_model_name_or_path"} & set(source.values):
+        deepspeed_chat.convert(source, draft)
+    elif {"data_split", "zero_stage", "num_padding_at_beginning"} & set(source.values):
+        raise InputError(f"{source.path}: is DeepSpeed-Chat's step 1 or 2. Only step 3 can be imported.")
+    elif command.config:
+        path = draft.find(command.config)
+        if path is None:
+            raise InputError(f"{source.path}: the command's config, {command.config}, was not found")
+        llamafactory.convert(Foreign.of(read_yaml(path)).overridden_by(source), draft)
+    else:
+        llamafactory.convert(source, draft)

@@ -1,0 +1,232 @@
+"""What the importers share: a foreign config that knows which keys were read, and the recipe being written from it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuner.console import printable
+from tuner.errors import InputError
+from tuner.recipe import checks, keys, paths
+from tuner.recipe.deepspeed_json import read_user_config
+from tuner.recipe.keys import ABSENT
+from tuner.recipe.overrides import apply_overrides
+from tuner.recipe.schema import Recipe
+from tuner.recipe.validation import FILL_IN, validate, value_problem
+from tuner.recipe.yaml_text import Document, dump_yaml
+
+_REQUIRED = {"stage": "sft", "output_dir": "?", "model.name_or_path": "?", "data.train": "?"}
+
+
+@dataclass
+class Foreign:
+    """Another tool's settings. Reading a key takes it out, so what remains at the end was not carried over."""
+
+    path: Path
+    values: dict[str, Any]
+    places: dict[str, str]
+
+    @classmethod
+    def of(cls, document: Document) -> "Foreign":
+        if document.problems:
+            raise InputError(*document.problems)
+        values = dict(document.data) if isinstance(document.data, dict) else {}
+        return cls(Path(document.name), values, {keys.join(key): place for key, place in document.places.items()})
+
+    def overridden_by(self, other: "Foreign") -> "Foreign":
+        return Foreign(self.path, self.values | other.values, self.places | other.places)
+
+    def rename(self, old_names: dict[str, str]) -> None:
+        for old, new in old_names.items():
+            if old in self.values and new not in self.values:
+                self.values[new] = self.values.pop(old)
+                self.places[new] = self.places[old]
+
+    def origin(self, name: str) -> str:
+        return f"{self.places.get(name, self.path)}: {name}"
+
+    def refusal(self, name: str, message: str) -> InputError:
+        return InputError(f"{self.origin(name)}: {message}")
+
+    def take(self, name: str, default: Any = None) -> Any:
+        value = self.values.pop(name, None)
+        return default if value is None else value
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = str(self.take(name, default)).lower()
+        if value not in ("true", "yes", "1", "false", "no", "0"):
+            raise self.refusal(name, f"must be true or false, not {value!r}")
+        return value in ("true", "yes", "1")
+
+    def number(self, name: str, default: float) -> Any:
+        value = self.take(name, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e15:
+            hint = ". Give its shell variable a value." if value == FILL_IN else ""
+            raise self.refusal(name, f"must be a number, not {value!r}{hint}")
+        return value
+
+    def count(self, name: str, default: int, least: int = 1) -> int:
+        value = self.number(name, default)
+        if value < least or value != int(value):
+            raise self.refusal(name, f"must be a whole number from {least}, not {value}")
+        return int(value)
+
+    def names(self, name: str, default: str = "") -> list[str]:
+        """Read a list, or names with commas between them."""
+        value = self.take(name, default)
+        items = value if isinstance(value, list) else str(value).split(",")
+        return [text for item in items if (text := str(item).strip())]
+
+
+@dataclass
+class Imported:
+    title: str
+    data: dict[str, Any]
+    to_fill: list[str]
+    contradictions: list[str]
+    differences: list[str]
+    left_out: list[str]
+
+    def remarks(self) -> dict[str, list[str]]:
+        remarks = {
+            f"To fill in, marked {FILL_IN}": self.to_fill,
+            "Contradictions": self.contradictions,
+            "Differences": self.differences,
+            "Left out": self.left_out,
+        }
+        return {heading: lines for heading, lines in remarks.items() if lines}
+
+    def text(self) -> str:
+        lines = [self.title]
+        for heading, remarks in self.remarks().items():
+            lines += ["", f"{heading}:", *(f"  {remark}" for remark in remarks)]
+        return "".join(f"# {_one_line(line)}".rstrip() + "\n" for line in lines) + "\n" + dump_yaml(self.data)
+
+
+def _one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in printable(text))
+
+
+@dataclass
+class Draft:
+    path: Path
+    tool: str = ""
+    data: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)  # of the keys that the source wrote, not its defaults
+    contradictions: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+    def get(self, dotted: str) -> Any:
+        value = keys.get(self.data, keys.split(dotted))
+        return None if value is ABSENT else value
+
+    def set(self, dotted: str, value: Any, origin: str | None = None) -> None:
+        """Write a key. Without an origin the value is a default of the source, and yields to one that has."""
+        if value != FILL_IN and (problem := value_problem(dotted, value)[1]):
+            raise InputError(f"{origin or self.path}: as {dotted}, it {problem}")
+        if dotted not in self.origins:
+            keys.put(self.data, keys.split(dotted), value)
+            self.origins |= {dotted: origin} if origin else {}
+        elif origin and value != self.get(dotted):
+            self.contradictions.append(
+                f"{dotted} is {self.get(dotted)} by {self.origins[dotted]}, but {value} by {origin}. The first is kept."
+            )
+
+    def carry(self, source: Foreign, name: str, dotted: str, default: Any = None) -> None:
+        """Carry a key over, or else the source's default where that is not ours."""
+        if (value := source.take(name)) is not None:
+            self.set(dotted, value, source.origin(name))
+        elif default is not None:
+            self.set(dotted, default)
+
+    def leave(self, source: Foreign, names: str | Iterable[str], reason: str) -> None:
+        listed = names.split() if isinstance(names, str) else list(names)
+        if present := [name for name in listed if source.values.pop(name, ABSENT) is not ABSENT]:
+            self.left_out.append(f"{', '.join(present)}: {reason}")
+
+    def leave_rest(self, source: Foreign) -> None:
+        off = [name for name, value in source.values.items() if value is False or value in (None, [], {})]
+        self.leave(source, off, "switched off in the source")
+        self.leave(source, list(source.values), "tuner has no such setting")
+
+    def ranks(self) -> int | None:
+        per_node = self.get("launch.nproc") or len(self.get("launch.gpu_ids") or [])
+        nodes = self.get("launch.nnodes") or 1
+        return per_node * nodes if per_node and isinstance(per_node, int) and isinstance(nodes, int) else None
+
+    def find(self, name: str, beside: Path | None = None) -> Path | None:
+        """Find a file as its tool would, run from here or from a folder above the config."""
+        folders = (beside or self.path).absolute().parents
+        found = next(filter(None, (paths.find(name, folder) for folder in folders)), None)
+        return Path(found) if found else None
+
+    def add_deepspeed_json(self, path: Path) -> None:
+        config = read_user_config(path)
+        for dotted, setting in config.settings.items():
+            self.set(dotted, setting.value, None if setting.implied else setting.origin.rpartition(" is ")[0])
+        if config.passed:
+            self.set("deepspeed.overrides", config.passed)
+        if (dtype := self.get("model.dtype")) in config.ruled_out:
+            self.contradictions.append(f"model.dtype is {dtype}, but {config.ruled_out[dtype]}. The first is kept.")
+        if self.get("train.global_batch_size") and self.get("train.gradient_accumulation_steps"):
+            keys.remove(self.data, ("train", "gradient_accumulation_steps"))
+            self.left_out.append("gradient_accumulation_steps: follows from train_batch_size and the number of ranks")
+        self.data.setdefault("deepspeed", {})
+        self.differences += config.notes
+        if config.automatic:
+            self.left_out.append(f'{", ".join(config.automatic)}: "auto", which tuner works out from the recipe')
+
+    def finish(self, overrides: Sequence[str]) -> Imported:
+        self._drop_unused(overrides)
+        document = Document(str(self.path), self.data)
+        apply_overrides(document, overrides)
+        for dotted in _REQUIRED:
+            if self.get(dotted) is None:
+                keys.put(self.data, keys.split(dotted), FILL_IN)
+        recipe, problems = validate(_with_stand_ins(self.data))
+        clashes = checks.problems(recipe) if recipe else []
+        if wrong := document.problems + [f"command line: {problem}" for problem in problems if problem not in clashes]:
+            raise InputError(*wrong)
+        if self.data["stage"] != FILL_IN:
+            self.contradictions += map(str, clashes)
+        else:
+            self.contradictions += (str(clash) for clash in clashes if clash.key.startswith(("deepspeed", "launch")))
+        data = _in_order(self.data)
+        to_fill = [keys.join(key) for key, value in keys.leaves(data) if value == FILL_IN]
+        title = f"Imported from {self.path.name}, {self.tool}."
+        return Imported(title, data, to_fill, self.contradictions, self.differences, self.left_out)
+
+    def _drop_unused(self, overrides: Sequence[str]) -> None:
+        """Leave out what the source set to no effect, unless the overrides give it one."""
+        document = Document(str(self.path), keys.merged(None, self.data))
+        apply_overrides(document, overrides)
+        recipe, _ = validate(_with_stand_ins(document.data))
+        for problem in checks.unused(recipe) if recipe else []:
+            if self.get(problem.key) is not None:
+                keys.remove(self.data, keys.split(problem.key))
+                if problem.key in self.origins:
+                    self.left_out.append(
+                        f"{self.origins[problem.key].rpartition(': ')[2]}: {problem.key} {problem.message}"
+                    )
+
+
+def _with_stand_ins(data: dict[str, Any]) -> dict[str, Any]:
+    data = keys.merged(None, data)
+    for key, value in list(keys.leaves(data)):
+        if value == FILL_IN and value_problem(keys.join(key), "?")[1]:
+            keys.remove(data, key)
+        elif value == FILL_IN:
+            keys.put(data, key, "?")
+    for dotted, stand_in in _REQUIRED.items():
+        if keys.get(data, keys.split(dotted)) is ABSENT:
+            keys.put(data, keys.split(dotted), stand_in)
+    return data
+
+
+def _in_order(data: dict[str, Any], key: keys.Key = ()) -> dict[str, Any]:
+    section = keys.section_at(key) if key else Recipe
+    if section is None or not set(data) <= set(section.model_fields):
+        return data
+    ordered = {name: data[name] for name in section.model_fields if name in data}
+    return {name: _in_order(item, (*key, name)) if isinstance(item, dict) else item for name, item in ordered.items()}
