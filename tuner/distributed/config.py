@@ -49,10 +49,13 @@ def build_config(
 def portable_config(section: DeepSpeed, dtype: str) -> dict[str, Any]:
     """Return a JSON for any tool that fills in "auto", as transformers and accelerate do."""
     automatic = dict.fromkeys(_sizes(_USUAL_WIDTH), "auto")
+    zero = _zero(section, _zero_stage(section, 2), automatic, trained=True)
+    if zero["stage"] == 3:
+        zero["stage3_gather_16bit_weights_on_model_save"] = True  # without it, those tools save only shards
     return {
         **dict.fromkeys(_batch(None, 1), "auto"),
         **_precision(dtype),
-        "zero_optimization": _zero(section, _zero_stage(section, 2), automatic, trained=True),
+        "zero_optimization": zero,
         "gradient_clipping": "auto",
     }
 

@@ -20,6 +20,14 @@ ALTERNATIVES: dict[Key, Key] = {
     ("train", "micro_batch_tokens"): ("train", "micro_batch_size"),
 }
 
+# Lists whose items are sections, each with the key that a bare string stands for.
+LISTS_OF_SECTIONS: dict[Key, str] = {
+    ("data", "train"): "path",
+    ("data", "eval"): "path",
+    ("ppo", "ptx_data"): "path",
+    ("reward", "functions"): "name",
+}
+
 
 class Problem(NamedTuple):
     key: str

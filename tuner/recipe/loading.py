@@ -62,6 +62,10 @@ def load(source: str | Path, overrides: Sequence[str] = ()) -> Pipeline:
         what = "is empty" if document.data is None else "is not a recipe"
         raise InputError(f"{path}:1: {what}. A recipe has keys such as `stage: sft`; see `tuner recipes`.")
     apply_overrides(document, overrides)
+    for key in document.blank:
+        if key[-1] == "lora" and keys.get(document.data, key) is None and document.places.get(key) != "command line":
+            advice = "has no value. Write `lora: {}` for LoRA with the defaults, or `lora: null` to train all weights."
+            document.problems.append(f"{document.places.get(key, path)}: lora: {advice}")
     return _build(document, path.parent)
 
 

@@ -6,12 +6,11 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.recipe import keys
-from tuner.recipe.keys import ABSENT, ALTERNATIVES, Key
+from tuner.recipe.keys import ABSENT, ALTERNATIVES, LISTS_OF_SECTIONS, Key
 from tuner.recipe.stages import inherits, stage_names
 from tuner.recipe.yaml_text import MAX_DEPTH, Document, parse_yaml, scalar
 
 _OVERRIDE = re.compile(r"([A-Za-z_][\w-]*(?:\.[\w-]+)*)=(.*)", re.DOTALL)
-_LISTS_OF_SECTIONS = (("data", "train"), ("data", "eval"), ("ppo", "ptx_data"), ("reward", "functions"))
 
 
 def looks_like_override(text: str) -> bool:
@@ -37,7 +36,7 @@ def _apply(document: Document, text: str) -> None:
     _make_room(recipe, key)
     value = _value(match[2], key)
     # A mapping merges into a section, as a stage's does. For a source or `columns` it is the whole value.
-    merges = isinstance(value, dict) and keys.section_at(key) is not None and key not in _LISTS_OF_SECTIONS
+    merges = isinstance(value, dict) and keys.section_at(key) is not None and key not in LISTS_OF_SECTIONS
     for leaf, item in keys.leaves(value, key) if merges else [(key, value)]:
         if item is not None and leaf in ALTERNATIVES and (*stage, *ALTERNATIVES[leaf]) not in _typed(document):
             keys.remove(recipe, ALTERNATIVES[leaf])
@@ -90,7 +89,7 @@ def _make_room(recipe: dict[str, Any], key: Key) -> None:
     for length in range(1, len(key)):
         parent, part = key[:length], key[length]
         value = keys.get(recipe, parent)
-        if parent in _LISTS_OF_SECTIONS and isinstance(part, int) and isinstance(value, str | dict):
+        if parent in LISTS_OF_SECTIONS and isinstance(part, int) and isinstance(value, str | dict):
             keys.put(recipe, parent, value := [value])
         if isinstance(value, list):
             if not isinstance(part, int) or part >= len(value):
@@ -114,6 +113,7 @@ def _value(text: str, key: Key) -> Any:
             raise InputError(*parsed.problems)
         return parsed.data
     if not text:
-        raise InputError(f"{keys.join(key)}: has no value. To unset it, write {keys.join(key)}=null.")
+        hint = f" To unset it, write {keys.join(key)}=null." if field and field.default is None else ""
+        raise InputError(f"{keys.join(key)}: has no value.{hint}")
     value = scalar(text)
     return text if takes_text and value is not None else value

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.recipe import keys
 from tuner.recipe.checks import unused
-from tuner.recipe.keys import ABSENT, ALTERNATIVES, Key, Problem
+from tuner.recipe.keys import ABSENT, ALTERNATIVES, LISTS_OF_SECTIONS, Key, Problem
 from tuner.recipe.schema import RL_STAGES, Recipe
 from tuner.recipe.validation import validate
 
@@ -56,30 +56,20 @@ def expand(data: dict[str, Any]) -> Expansion:
     expansion = Expansion(problems=list(_layout_problems(data)))
     if expansion.problems:
         return expansion
-    defaults = {name: value for name, value in data.items() if name not in ("stages", "output_dir")}
     policy: _Policy | None = None
     reward: Recipe | None = None
     passed_over = []
     for index, stage in enumerate(data["stages"]):
         name, own = _name(stage), {key: value for key, value in stage.items() if key != "name"}
-        inherited = _defaults_for(own, defaults)
-        chained = policy if policy and not _names_model(own) and keys.get(own, ("model", "adapter")) is ABSENT else None
-        if chained:
-            _start_from(chained, inherited)
-            expansion.problems += [(index, problem) for problem in _chain_problems(chained, own)]
-        if reward and own.get("stage") in RL_STAGES and keys.get(inherited, ("reward", "model")) is ABSENT:
-            keys.put(inherited, ("reward", "model"), final_folder(reward))
-        inherited["output_dir"] = f"{str(data['output_dir']).rstrip('/')}/{name}"
-        recipe, problems, left_out = _build(inherited, own, chained is not None)
+        start = None if _names_model(own) or keys.get(own, ("model", "adapter")) is not ABSENT else policy
+        recipe, problems, left_out = _build(_inherited(data, name, own, start, reward), own, start)
         expansion.problems += [(index, problem) for problem in problems]
         passed_over.append(left_out)
-        if recipe is None:
-            continue
-        expansion.stages[name] = recipe
-        if recipe.stage == "reward":
-            reward = recipe
-        else:
-            policy = _Policy(name, recipe, chained.own_model if chained else _names_model(own))
+        if recipe and recipe.stage == "reward":
+            expansion.stages[name] = reward = recipe
+        elif recipe:
+            expansion.stages[name] = recipe
+            policy = _Policy(name, recipe, start.own_model if start else _names_model(own))
     for key, problem in passed_over[0].items():
         if all(key in left_out for left_out in passed_over):
             expansion.problems.append((None, Problem(key, f"no stage uses it: it {problem.message}")))
@@ -117,16 +107,24 @@ def _layout_problems(data: dict[str, Any]) -> Iterator[tuple[int | None, Problem
         seen.add(name.lower())
 
 
-def _defaults_for(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    inherited = keys.merged(None, defaults)
+def _inherited(
+    data: dict[str, Any], name: str, own: dict[str, Any], start: _Policy | None, reward: Recipe | None
+) -> dict[str, Any]:
+    """Return what a stage gets from the top level and from the stages before it."""
+    inherited = keys.merged(None, {key: value for key, value in data.items() if key != "stages"})
+    inherited["output_dir"] = f"{str(data['output_dir']).rstrip('/')}/{name}"
     if _names_model(own):
         _keep_dtype_only(inherited)
+    if start:
+        _start_from(start, inherited)
+    if reward and own.get("stage") in RL_STAGES and keys.get(inherited, ("reward", "model")) is ABSENT:
+        keys.put(inherited, ("reward", "model"), final_folder(reward))
     for key, other in ALTERNATIVES.items():
         if keys.get(own, key) not in (ABSENT, None):
             keys.remove(inherited, other)
-    # These are one value each, though they may be written as a mapping.
-    for key in (("data", "train"), ("data", "eval"), ("ppo", "ptx_data"), ("reward", "functions")):
-        if keys.get(keys.get(own, key), ("path" if key[0] != "reward" else "name",)) is not ABSENT:
+    # A list of one may be written as its item. It replaces the default, as a list would, if it names what to read.
+    for key, identity in LISTS_OF_SECTIONS.items():
+        if keys.get(own, (*key, identity)) is not ABSENT:
             keys.remove(inherited, key)
     return inherited
 
@@ -151,7 +149,17 @@ def _start_from(policy: _Policy, inherited: dict[str, Any]) -> None:
         keys.put(inherited, ("model", name), value)
 
 
-def _chain_problems(policy: _Policy, own: dict[str, Any]) -> Iterator[Problem]:
+def _chain_problems(policy: _Policy, recipe: Recipe, own: dict[str, Any]) -> Iterator[Problem]:
+    earlier, later = policy.recipe.lora, recipe.lora
+    if earlier and later and not later.new_adapter and not policy.recipe.model.adapter:
+        shape = earlier.model_dump() | {"alpha": earlier.alpha or 2 * earlier.r}
+        for name in _ADAPTER_SHAPE:
+            if name in later.model_fields_set and getattr(later, name) not in (None, shape[name]):
+                yield Problem(
+                    f"lora.{name}",
+                    f"this stage continues the adapter from stage {policy.name!r}, where it is {shape[name]}. "
+                    "For another shape, set lora.new_adapter: true.",
+                )
     if policy.recipe.uses_lora and own.get("lora", ABSENT) is None:
         yield Problem(
             "lora",
@@ -161,11 +169,11 @@ def _chain_problems(policy: _Policy, own: dict[str, Any]) -> Iterator[Problem]:
 
 
 def _build(
-    inherited: dict[str, Any], own: dict[str, Any], chained: bool
+    inherited: dict[str, Any], own: dict[str, Any], start: _Policy | None
 ) -> tuple[Recipe | None, list[Problem], dict[str, Problem]]:
     """Validate one stage without the defaults that it has no use for, and say which those were."""
     data = keys.merged(inherited, own)
-    if chained and keys.get(data, ("model", "adapter")) is not ABSENT and not _adds_adapter(data):
+    if start and start.recipe.uses_lora and not _adds_adapter(data):
         for name in _ADAPTER_SHAPE:
             keys.remove(inherited, ("lora", name))
     left_out: dict[str, Problem] = {}
@@ -178,7 +186,7 @@ def _build(
             and keys.get(own, keys.split(problem.key)) is ABSENT
         ]
         if not idle:
-            return recipe, problems, left_out
+            return recipe, problems + (list(_chain_problems(start, recipe, own)) if start and recipe else []), left_out
         for problem in idle:
             keys.remove(inherited, keys.split(problem.key))
             left_out[problem.key] = problem

@@ -37,6 +37,7 @@ class Document:
     data: Any = None
     places: dict[Key, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    blank: list[Key] = field(default_factory=list)  # the keys with nothing after their colon
 
 
 def scalar(text: str) -> Any:
@@ -193,6 +194,8 @@ class _Builder:
                 self.document.problems.append(f"{place}: {join(inner)}: is also on line {lines[name.value]}; keep one")
             lines[name.value] = name.start_mark.line + 1
             data[name.value] = self.build(value, inner, depth)
+            if data[name.value] is None and value.value == "":
+                self.document.blank.append(inner)
         return data
 
     def _merge_sources(self, node: yaml.Node, key: Key, depth: int) -> dict[str, Any]:
