@@ -5,8 +5,10 @@ from pathlib import Path
 import datasets
 import pyarrow
 import pytest
+from huggingface_hub import HfApi
 from pyarrow import feather, parquet
 
+from tuner.data import hub
 from tuner.data.files import text
 from tuner.data.sources import open_source
 from tuner.errors import InputError
@@ -158,21 +160,27 @@ def test_a_copy_of_a_hub_repository_follows_its_card(bench, monkeypatch):
 
 
 def test_a_hub_id_never_evaluates_on_its_train_split(bench, monkeypatch):
-    hub = {("org/set", "main", "v1"): splits("train", "test"), ("org/bare", None, None): splits("train")}
+    served = {("org/set", "main", "v1"): splits("train", "test"), ("org/bare", None, None): splits("train")}
 
     def load_dataset(path, name, split, revision):
-        return hub[path, name, revision][split] if split else hub[path, name, revision]
+        return served[path, name, revision][split] if split else served[path, name, revision]
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     source = {"path": "org/set", "subset": "main", "revision": "v1"}
     prepared = bench.prepare(train=source, eval=source)
     assert bench.marked(prepared.train) + bench.marked(prepared.eval) == ["<s>«train</s>»", "<s>«test</s>»"]
-    hub["org/set", "main", "v1"]["train"] = splits("new")["new"]
+    served["org/set", "main", "v1"]["train"] = splits("new")["new"]
     assert bench.shown(train=source, eval=source) == ["<s>«new</s>»"]
     with pytest.raises(InputError, match="has no validation or test split"):
         bench.prepare(train="org/bare", eval="org/bare")
 
 
-def test_an_unreachable_hub_dataset_is_refused():
-    with pytest.raises(InputError, match="nobody/nothing: not a file here, and it does not load as a hub dataset"):
+def test_an_unreachable_hub_dataset_is_sought_only_in_the_cache(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub, "why_unreachable", lambda *_: "no route")
+    asked = []
+    monkeypatch.setattr(HfApi, "hf_hub_download", lambda *arguments, **_: asked.append(arguments))
+    with pytest.raises(InputError, match=r"nobody/nothing: not a file or folder.*\(no route\)"):
         records("nobody/nothing")
+    assert not asked
+    assert not datasets.config.HF_HUB_OFFLINE

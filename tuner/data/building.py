@@ -111,7 +111,7 @@ def _write(folder: Path, source: Scan, rows: Indices, encoder: Encoder, report: 
             items, starts = pack(writer.lengths()[order], encoder.limits.max_length)
             order = order[items]
         writer.finish(order, starts)
-    report.used, report.examples, report.overlong = int((counts > 0).sum()), len(starts) - 1, encoder.overlong
+    report.used, report.examples = int((counts > 0).sum()), len(starts) - 1
     _conclude(folder.name, int(wanted.sum()), encoder, report)
 
 
@@ -160,11 +160,13 @@ def _conclude(name: str, chosen: int, encoder: Encoder, report: Report) -> None:
     if encoder.folded:
         parts = " and ".join(sorted(encoder.folded))
         report.note(f"The chat template has no form for {parts}, so they are written into the text of the turns.")
+    # A small hold-out may be over the share by chance; the training rows speak for it.
+    judged = encoder.data.overlong is None and not (name == "eval" and isinstance(encoder.data.eval, float))
     if not report.used:
         fates = [f"{count:,} {reason}" for reason, count in report.set_aside.items()]
         fates += [f"{count:,} {reason} (first {report.origins[reason][0]})" for reason, count in report.dropped.items()]
         report.refusals.append(f"{key}: none of its {report.rows:,} rows can be used: {'; '.join(fates)}.")
-    elif encoder.data.overlong is None and encoder.overlong > _MOST_OVERLONG * chosen:
+    elif judged and encoder.overlong > _MOST_OVERLONG * chosen:
         limits = (
             f"data.max_length {encoder.limits.max_length}, data.max_prompt_length {encoder.limits.max_prompt_length}"
         )

@@ -26,6 +26,7 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "score_chosen": (),
     "score_rejected": (),
 }
+_KNOWN = {alias for aliases in ALIASES.values() for alias in aliases}
 OPTIONAL = ("input", "system", "history", "tools", "margin")
 
 _ONLY_IN = {"label": ("sft", "kto"), **dict.fromkeys(("margin", "score_chosen", "score_rejected"), ("reward",))}
@@ -46,13 +47,14 @@ _NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
 Layout = dict[str, str]  # our names to the file's
 
 
+@lru_cache(maxsize=1024)
 def fold_name(name: str) -> str:
     """Make `System Prompt`, `systemPrompt` and `system_prompt` one name."""
     return re.sub(r"[\s_\ufeff-]", "", name).casefold()
 
 
 def is_known(name: str) -> bool:
-    return any(fold_name(name) in aliases for aliases in ALIASES.values())
+    return fold_name(name) in _KNOWN
 
 
 def check_mapping(mapping: Columns) -> None:

@@ -1,7 +1,9 @@
-"""Find a model's tokenizer and small files in a folder, in the hub cache or on the hub, or fail fast."""
+"""Find tokenizers, small files and datasets in a folder, in the hub cache or on the hub, or fail fast."""
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,13 +23,14 @@ def first_line(error: BaseException) -> str:
 
 
 @cache
-def _why_unreachable(name: str, revision: str | None) -> str | None:
+def why_unreachable(name: str, revision: str | None, kind: str = "model") -> str | None:
     """Ask the hub once, because its own downloads retry for minutes before they give up."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import EntryNotFoundError
 
+    filename = "tokenizer_config.json" if kind == "model" else "README.md"
     try:
-        get_hf_file_metadata(hf_hub_url(name, "tokenizer_config.json", revision=revision), timeout=_TIMEOUT_SECONDS)
+        get_hf_file_metadata(hf_hub_url(name, filename, repo_type=kind, revision=revision), timeout=_TIMEOUT_SECONDS)
     except EntryNotFoundError:
         return None
     except Exception as error:  # the HTTP client's errors share no base with the hub's
@@ -42,7 +45,7 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    offline = _why_unreachable(name, revision) is not None
+    offline = why_unreachable(name, revision) is not None
     try:
         return Path(hf_hub_download(name, filename, revision=revision, local_files_only=offline))
     except (EntryNotFoundError, OSError, ValueError):
@@ -69,7 +72,7 @@ def load_tokenizer(name: str, revision: str | None = None, *, trust_remote_code:
         raise InputError(f"{name}: no such model folder. Give a folder or a hub id such as `org/name`.")
     from transformers import AutoTokenizer
 
-    unreachable = _why_unreachable(name, revision) if is_hub_id(name) else None
+    unreachable = why_unreachable(name, revision) if is_hub_id(name) else None
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code, local_files_only=unreachable is not None
@@ -86,3 +89,37 @@ def load_tokenizer(name: str, revision: str | None = None, *, trust_remote_code:
             "Check the name, log in with `hf auth login` if the model is gated, or give a local folder."
         )
     raise InputError(f"{name}: cannot load the tokenizer: {cause}")
+
+
+def load_dataset(name: str, subset: str | None, split: str | None, revision: str | None) -> Any:
+    """Return one split or, with no `split`, all of them by name."""
+    import datasets
+
+    unreachable = why_unreachable(name, revision, "dataset") if is_hub_id(name) else None
+    try:
+        with _quiet_datasets(offline=unreachable is not None):
+            return datasets.load_dataset(name, subset, split=split, revision=revision)
+    except Exception as error:  # the hub, its HTTP client and each file format raise their own
+        cause = first_line(error)
+    if unreachable:
+        raise InputError(
+            f"{name}: not a file or folder, not in the datasets cache, and the hub does not serve it ({unreachable}). "
+            "Check the name, log in with `hf auth login` if the dataset is gated, or give a local file."
+        )
+    raise InputError(f"{name}: does not load as a dataset: {cause}")
+
+
+@contextmanager
+def _quiet_datasets(offline: bool) -> Iterator[None]:
+    """`load_dataset` has no argument for going straight to its cache, so this sets what HF_HUB_OFFLINE would."""
+    import datasets
+
+    was_offline, had_bars = datasets.config.HF_HUB_OFFLINE, datasets.is_progress_bar_enabled()
+    datasets.config.HF_HUB_OFFLINE = was_offline or offline
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+        if had_bars:
+            datasets.enable_progress_bars()

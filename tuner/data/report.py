@@ -1,6 +1,6 @@
 """What became of the rows that were read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _ORIGINS_KEPT = 3
@@ -13,7 +13,6 @@ class Report:
     rows: int = 0
     used: int = 0
     examples: int = 0  # after repeating, splitting and packing
-    overlong: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
     shortened: dict[str, int] = field(default_factory=dict)
     set_aside: dict[str, int] = field(default_factory=dict)  # left out because the recipe says so
@@ -24,7 +23,8 @@ class Report:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Report":
-        return cls(**data | {"others": {name: cls.from_data(other) for name, other in data["others"].items()}})
+        others = {name: cls.from_data(other) for name, other in data["others"].items()}
+        return replace(cls(**data), others=others)
 
     def drop(self, reason: str, origin: str) -> None:
         self._count(self.dropped, reason, origin)

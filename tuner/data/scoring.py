@@ -25,7 +25,7 @@ def scorer_ids(
         ids = _format(scorer, policy, example, response_ids, input == "full", max_length)
     except BadRow as error:
         raise RunError(f"{example.origin}: the reward model cannot read this row: {error}.") from None
-    return ids or [scorer.pad_id]  # an empty response, read alone, still needs a token to be scored at
+    return ids[:max_length] or [scorer.pad_id]  # an empty response, read alone, still needs a token to be scored at
 
 
 def _format(scorer: Chat, policy: Chat, example: Example, response_ids: list[int], full: bool, limit: int) -> list[int]:

@@ -12,7 +12,7 @@ from typing import Any
 from tuner.data.columns import check_mapping
 from tuner.data.files import arrow
 from tuner.data.files.reading import SUFFIXES, read_file, suffix_of
-from tuner.data.hub import first_line, is_hub_id
+from tuner.data.hub import is_hub_id, load_dataset
 from tuner.data.rows import Record
 from tuner.errors import InputError
 from tuner.recipe.schema import Columns, Source
@@ -81,20 +81,8 @@ def _declares_configs(path: Path) -> bool:
 
 
 def _load_dataset(source: Source, for_eval: bool) -> Any:
-    import datasets
-
     split = source.split or (None if for_eval else "train")
-    bars_were_on = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()
-    try:
-        loaded = datasets.load_dataset(source.path, source.subset, split=split, revision=source.revision)
-    except Exception as error:  # the hub, its HTTP client and each file format raise their own
-        raise InputError(
-            f"{source.path}: not a file here, and it does not load as a hub dataset: {first_line(error)}"
-        ) from None
-    finally:
-        if bars_were_on:
-            datasets.enable_progress_bars()
+    loaded = load_dataset(source.path, source.subset, split, source.revision)
     return loaded if split else loaded[_choose_split(source, list(loaded), for_eval)]
 
 

@@ -53,7 +53,8 @@ class Writer:
         self._detail_ends.append(self._detail_ends[-1] + self._details.write(details))
 
     def lengths(self) -> Indices:
-        return np.diff(np.frombuffer(self._token_ends, np.int64))
+        ends: Indices = np.frombuffer(self._token_ends, np.int64)
+        return ends[1:] - ends[:-1]
 
     def finish(self, order: Indices, starts: Indices) -> None:
         """Example i of the result joins the written examples `order[starts[i] : starts[i + 1]]`."""

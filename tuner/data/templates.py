@@ -116,7 +116,7 @@ class Template:
         )
 
     def _apply(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        # This is what `apply_chat_template` calls; going to it directly halves the cost of a short row.
+        # This is what `apply_chat_template` calls; going to it directly spares its set-up for each row.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
