@@ -225,10 +225,11 @@ VALUES = st.recursive(
 KINDS = [
     (
         yaml.safe_load(FACTORY + "stage: ppo"),
-        "stage dataset eval_dataset dataset_dir val_size max_samples cutoff_len max_new_tokens finetuning_type lora_target "
-        "adapter_name_or_path template flash_attn rope_scaling quantization_bit deepspeed warmup_ratio max_steps bf16 "
-        "lr_scheduler_type lr_scheduler_kwargs save_strategy num_train_epochs report_to ppo_buffer_size output_dir "
-        "per_device_train_batch_size reward_model reward_model_adapters ref_model do_sample packing max_source_length",
+        "stage dataset eval_dataset dataset_dir val_size max_samples cutoff_len max_new_tokens finetuning_type "
+        "adapter_name_or_path template flash_attn rope_scaling quantization_bit deepspeed warmup_ratio max_steps "
+        "bf16 lora_target lr_scheduler_type lr_scheduler_kwargs save_strategy num_train_epochs report_to "
+        "ppo_buffer_size output_dir per_device_train_batch_size reward_model reward_model_adapters ref_model "
+        "do_sample packing max_source_length",
     ),
     (
         {"distributed_type": "DEEPSPEED"},
@@ -241,8 +242,9 @@ KINDS = [
     ),
     (
         {"actor_model_name_or_path": "a", "critic_model_name_or_path": "b"},
-        "data_path data_split actor_lora_dim critic_lora_dim actor_lora_module_name actor_zero_stage offload dtype seed "
-        "num_warmup_steps ppo_epochs generation_batches inference_tp_size unsupervised_dataset_name actor_learning_rate",
+        "data_path data_split actor_lora_dim critic_lora_dim actor_lora_module_name actor_zero_stage offload dtype "
+        "seed num_warmup_steps ppo_epochs generation_batches inference_tp_size unsupervised_dataset_name "
+        "actor_learning_rate",
     ),
 ]
 CONFIGS = st.sampled_from(KINDS).flatmap(

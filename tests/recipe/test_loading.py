@@ -38,6 +38,11 @@ def test_digits_are_taken_where_text_is_wanted(write):
     assert load(write("r.yaml", RECIPE.replace("out\n", "2024\n"))).stages["sft"].output_dir == "2024"
 
 
+def test_capitals_and_needless_quotes_do_not_change_a_value(recipe):
+    loaded = recipe("model.dtype=BF16", "data.eval='0.02'", "deepspeed.zero_stage='3'")
+    assert (loaded.model.dtype, loaded.data.eval, loaded.deepspeed.zero_stage) == ("bf16", 0.02, 3)
+
+
 def test_all_errors_come_at_once_with_file_line_and_key(write, refusal):
     file = write(
         "r.yaml",
@@ -126,6 +131,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("a: &a {<<: *a}", "nested more than 20"),
         (BOMB, "more than 20,000 values"),
         ("a:\n\tb: 1", "r.yaml:2: found character '\\t'"),
+        ("a: 1\nb:\xa02\nc: 3", "no-break space"),
+        (RECIPE + "lora:\n\xa0\xa0r: 4", "no-break space"),
         ("a: 1\n---\nb: 2", "r.yaml:3: a second YAML document"),
         ("a: !!python/name:os.system", "is not supported"),
         ("a: 1\nb: \x07", "r.yaml:2: the character U+0007"),

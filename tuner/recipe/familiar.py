@@ -100,6 +100,8 @@ _NO_KEY = {
 
 def unknown_key_message(key: Key) -> str:
     name, parent = str(key[-1]), key[:-1]
+    if "\xa0" in name:
+        return "holds a no-break space, as copied from a web page. Retype the line."
     if name in _NO_KEY:
         return f"is not a key here: {_NO_KEY[name]}"
     section = keys.section_at(parent)

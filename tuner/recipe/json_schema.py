@@ -21,8 +21,8 @@ def json_schema() -> dict[str, Any]:
     required = {name: {"required": definitions[name.title()].pop("required")} for name in ("model", "data")}
     keys |= {name: {"anyOf": [{"$ref": key.pop("$ref")}, _NULL], **key} for name, key in keys.items() if "$ref" in key}
 
-    name = {"type": "string", "pattern": NAME_PATTERN, "description": "The stage's folder. Default: its kind."}
-    stage = _object({"name": name, **keys}, required=["stage"])
+    folder = {"type": "string", "pattern": NAME_PATTERN, "description": "The stage's folder. Default: its kind."}
+    stage = _object({"name": folder, **keys}, required=["stage"])
     del stage["properties"]["output_dir"]
     stages = {"type": "array", "minItems": 1, "items": stage, "description": "In place of `stage`: several, in order."}
     return {

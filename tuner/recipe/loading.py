@@ -47,7 +47,8 @@ class Pipeline:
 
     def missing_inputs(self) -> list[str]:
         """Describe the input paths that do not exist, and that no earlier stage will write."""
-        found, written = [], []
+        found: list[str] = []
+        written: list[str] = []
         for name, recipe in self.stages.items():
             found += [self.describe(name, problem) for problem in paths.missing_inputs(recipe, written)]
             written.append(recipe.output_dir)

@@ -11,6 +11,7 @@ from tuner.recipe import checks, keys
 from tuner.recipe.familiar import unknown_key_message
 from tuner.recipe.keys import ABSENT, Key, Problem
 from tuner.recipe.schema import Recipe
+from tuner.recipe.yaml_text import scalar
 
 FILL_IN = "???"
 
@@ -65,7 +66,7 @@ def value_problem(dotted: str, value: Any) -> tuple[Any, str | None]:
 
 
 def _tidy(data: dict[str, Any]) -> None:
-    """Read a null section as a missing one, and `report_to: none` as no tracker."""
+    """Read a null section as a missing one, `report_to: none` as no tracker, and a quoted share as a share."""
     for name, field in Recipe.model_fields.items():
         if data.get(name, ABSENT) is None and field.default is not None:
             del data[name]
@@ -73,6 +74,8 @@ def _tidy(data: dict[str, Any]) -> None:
         data.setdefault(name, {})
     if keys.get(data, ("train", "report_to")) in (None, "none", ["none"]):
         keys.put(data, ("train", "report_to"), [])
+    if isinstance(share := keys.get(data, ("data", "eval")), str) and isinstance(scalar(share), float):
+        data["data"]["eval"] = scalar(share)
 
 
 def _related(key: Key, others: list[Key]) -> bool:
@@ -93,18 +96,26 @@ def _attempt(data: dict[str, Any]) -> tuple[Recipe | None, dict[Key, str]]:
         recipe = Recipe.model_validate(data)
     except ValidationError as error:
         grouped = _by_key(data, error.errors())
-        numerals = [key for key, errors in grouped.items() if _is_numeral_for_text(errors)]
-        for key in numerals:
-            keys.put(data, key, str(keys.get(data, key)))
-        if numerals:
+        meant = {key: value for key, errors in grouped.items() if (value := _respelled(errors)) is not ABSENT}
+        for key, value in meant.items():
+            keys.put(data, key, value)
+        if meant:
             return _attempt(data)
         return None, {key: _message(key, errors) for key, errors in grouped.items()}
     found = dict.fromkeys(_booleans_as_numbers(data, recipe), "must be a number, not true or false")
     return (None if found else recipe), found
 
 
-def _is_numeral_for_text(errors: list[ErrorDetails]) -> bool:
-    return all(error["type"] == "string_type" and type(error["input"]) is int for error in errors)
+def _respelled(errors: list[ErrorDetails]) -> Any:
+    """Return the value that can only have been meant: text for digits, and a choice in capitals or in quotes."""
+    value = errors[0]["input"]
+    if all(error["type"] == "string_type" for error in errors) and type(value) is int:
+        return str(value)
+    if errors[0]["type"] == "literal_error" and isinstance(value, str):
+        choice = int(value) if value in ("0", "1", "2", "3") else value.lower()
+        if choice != value and repr(choice) in re.split(", | or ", errors[0]["ctx"]["expected"]):
+            return choice
+    return ABSENT
 
 
 def _booleans_as_numbers(given: Any, parsed: Any, key: Key = ()) -> Iterator[Key]:

@@ -97,7 +97,7 @@ def parse_yaml(text: str, name: str) -> Document:
             raise _refusal("a second YAML document starts here; keep one to a file", roots[1].start_mark)
         document.data = _Builder(document).build(roots[0], ()) if roots else None
     except yaml.MarkedYAMLError as error:
-        raise InputError(_syntax_message(error, name)) from None
+        raise InputError(_syntax_message(error, text, name)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{name}:{line}: the character U+{error.character:04X} is not allowed in YAML") from None
@@ -127,11 +127,15 @@ def _refusal(message: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=message, problem_mark=mark)
 
 
-def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
+def _syntax_message(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
     message = f"{name}:{line + 1}: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != line:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
+    if "\xa0" in "".join(text.split("\n")[max(line - 1, 0) : line + 1]):
+        return message + ". This line or the one above has a no-break space, as copied from a web page: retype it."
+    if "'`'" in str(error.problem):
+        return message + ". Remove the Markdown fence."
     if "'\\t'" in str(error.problem):
         return message + ". Use spaces, not tabs."
     if "mapping values are not allowed" in str(error.problem):

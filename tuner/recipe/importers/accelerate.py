@@ -123,14 +123,18 @@ def _plugin(source: Foreign, draft: Draft, default_stage: int | None) -> None:
     draft.leave(source, [name for name in _PLUGIN if source.values.get(name) == "auto"], "tuner works it out")
     for theirs, ours in _PLUGIN.items():
         draft.carry(source, theirs, ours)
+    _offload(source, draft)
+
+
+def _offload(source: Foreign, draft: Draft) -> None:
     stage = draft.get("deepspeed.zero_stage")
     for what, least_stage in (("optimizer", 1), ("param", 3)):
-        device, path = draft.get(f"deepspeed.offload_{what}"), f"offload_{what}_nvme_path"
+        device, folder = draft.get(f"deepspeed.offload_{what}"), f"offload_{what}_nvme_path"
         if device in ("cpu", "nvme") and isinstance(stage, int) and stage < least_stage:
             draft.contradictions.append(
                 f"offload_{what}_device is {device}, which stage {stage} ignores. It is left out."
             )
             del draft.data["deepspeed"][f"offload_{what}"]
         elif device == "nvme":
-            draft.carry(source, path, "deepspeed.nvme_path")
-        draft.leave(source, path, "nothing is offloaded to it")
+            draft.carry(source, folder, "deepspeed.nvme_path")
+        draft.leave(source, folder, "nothing is offloaded to it")

@@ -126,4 +126,4 @@ def _columns(name: str, entry: Foreign, draft: Draft, stage: str) -> dict[str, A
         draft.differences.append(f"{name}: check with `tuner data` that the tags {', '.join(unusual)} are understood")
     if stage == "pt":
         return {"text": columns.get("prompt", "instruction")}
-    return {_COLUMNS.get(theirs, theirs): column for theirs, column in columns.items() if column}
+    return {_COLUMNS.get(theirs, str(theirs)): column for theirs, column in columns.items() if column}
