@@ -10,10 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from tuner import __version__, console
+from tuner.cli.options import LocalRank
 from tuner.errors import Stopped, TunerError
 
 # Each command's name, and its `module:function` in this package, in the order that --help lists them.
 COMMANDS = {
+    "train": "train:train",
     "validate": "recipes:validate",
     "data": "data:data",
     "report": "report:report",
@@ -42,6 +44,7 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def _tuner(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    local_rank: LocalRank = None,
 ) -> None:
     """Fine-tune language models from YAML recipes. Try: tuner train quickstart --smoke"""
 

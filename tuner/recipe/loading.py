@@ -45,13 +45,13 @@ class Pipeline:
         stage = f" (stage {stage_name})" if self.multi else ""
         return f"{self.locate(stage_name, problem.key)}: {problem}{stage}"
 
-    def missing_inputs(self) -> list[str]:
-        """Describe the input paths that do not exist, and that no earlier stage will write."""
+    def missing_inputs(self, names: Sequence[str] | None = None) -> list[str]:
+        """Describe the input paths of these stages that do not exist, and that no earlier one of them will write."""
         found: list[str] = []
         written: list[str] = []
-        for name, recipe in self.stages.items():
-            found += [self.describe(name, problem) for problem in paths.missing_inputs(recipe, written)]
-            written.append(recipe.output_dir)
+        for name in names or self.stages:
+            found += [self.describe(name, problem) for problem in paths.missing_inputs(self.stages[name], written)]
+            written.append(self.stages[name].output_dir)
         return found
 
 

@@ -44,6 +44,10 @@ def missing_inputs(recipe: Recipe, written: Collection[str] = ()) -> list[Proble
     ]
 
 
+def input_paths(recipe: Recipe) -> list[str]:
+    return [path for _, path, _ in _inputs(recipe)]
+
+
 def find(path: str, folder: Path | None) -> str | None:
     """Return a path or glob in absolute form, if it matches anything."""
     path = expand_home(path)

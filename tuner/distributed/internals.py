@@ -1,0 +1,82 @@
+"""Every reach into DeepSpeed's private parts, each with its reason. tests/ranks/ runs them all on real ranks."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from tuner.distributed import world
+
+LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+@cache
+def start_deepspeed() -> Any:
+    """Import DeepSpeed for this rank's device, and hand it the process group."""
+    if not world.on_gpu():
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    # This op speeds up all-reduce on CPUs a little, after a minute of compiling.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not world.on_gpu():
+        # DeepSpeed asks for fast fp16 kernels. torch has slow ones for any CPU, which is enough to rehearse.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    world.join_alone()
+    deepspeed.init_distributed(dist_backend="nccl" if world.on_gpu() else "gloo", auto_mpi_discovery=False)
+    return deepspeed
+
+
+@contextmanager
+def hooks_suspended(module: nn.Module) -> Iterator[None]:
+    """ZeRO-3's hooks release a layer after its forward even inside GatheredParameters, and keep ranks in step."""
+    saved = [(part, part._forward_pre_hooks, part._forward_hooks) for part in module.modules()]
+    for part, _, _ in saved:
+        part._forward_pre_hooks, part._forward_hooks = OrderedDict(), OrderedDict()
+    try:
+        yield
+    finally:
+        for part, before, after in saved:
+            part._forward_pre_hooks, part._forward_hooks = before, after
+
+
+def release_prefetched(engine: Any) -> None:
+    """The engine's own method of this name also runs the garbage collector, which takes longer than a small step."""
+    engine.optimizer.empty_partition_cache()
+
+
+def leave_clipping_to_optimizer(engine: Any) -> None:
+    """Stage 0 in fp32 clips without telling the norm or checking that it is finite."""
+    engine.clip_fp32_gradients = lambda: None
+
+
+def stage0_masters(engine: Any) -> dict[Tensor, Tensor]:
+    """The safe_get_* functions know nothing of stage 0's fp32 copies."""
+    groups = zip(engine.optimizer.fp16_groups, engine.optimizer.fp32_groups, strict=True)
+    return {low: high for lows, highs in groups for low, high in zip(lows, highs, strict=True)}
+
+
+def link_optimizer_state(engine: Any) -> None:
+    """Stages 1 and 2 link moments to parameters after the first group's first step, which misses the other groups."""
+    engine.optimizer._relink_hp_params_optimizer_state()
+
+
+def loss_scaler(engine: Any) -> Any:
+    """The object that holds LOSS_SCALE_FIELDS. They have no public setter."""
+    return getattr(engine.optimizer, "loss_scaler", None) or engine.optimizer.loss_scale_config
+
+
+def own_shard(parameter: Any, value: Tensor) -> Tensor:
+    """Stage 3's setters of whole values fail where the ranks do not divide a tensor, so cut the shard here."""
+    length = parameter.ds_tensor.ds_numel
+    shard = value.flatten()[world.rank() * length :][:length]
+    return nn.functional.pad(shard, (0, length - len(shard)))
+
+
+def drop_shard(parameter: Any) -> None:
+    """DeepSpeed's globals keep parameters alive after their engine is destroyed."""
+    parameter.ds_tensor.data = parameter.ds_tensor.new_empty(0)

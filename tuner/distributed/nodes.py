@@ -1,0 +1,149 @@
+"""How many ranks run where: from the recipe, the usual environment variables, or SLURM."""
+
+import os
+import re
+import socket
+import time
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from tuner.distributed import world
+from tuner.errors import InputError, RunError
+from tuner.recipe.schema import Launch
+
+DEFAULT_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Layout:
+    nproc: int
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int | None = None
+    gpu_ids: tuple[int, ...] = ()
+    timeout: float = 1800
+    external: bool = False  # another launcher has started the ranks, and this is one of them
+
+    @property
+    def world_size(self) -> int:
+        return self.nproc * self.nnodes
+
+
+def layout_of(launch: Launch) -> Layout:
+    _adopt_slurm_task(launch)
+    if world.started_by_launcher():
+        size = int(os.environ["WORLD_SIZE"])
+        nproc = _number("LOCAL_WORLD_SIZE", "LOCAL_SIZE") or size
+        return Layout(nproc, size // nproc, int(os.environ["RANK"]) // nproc, timeout=launch.timeout, external=True)
+    gpus = torch.cuda.device_count() if world.on_gpu() else 0
+    gpu_ids = tuple(launch.gpu_ids or ())
+    nproc = launch.nproc or len(gpu_ids) or _number("NPROC_PER_NODE") or gpus or 1
+    if any(index >= gpus for index in gpu_ids):
+        raise InputError(f"launch.gpu_ids: {list(gpu_ids)} needs more than the {gpus} GPUs visible here.")
+    if 0 < gpus < nproc:
+        raise InputError(f"launch.nproc: {nproc} ranks need a GPU each, and {gpus} are visible here.")
+    layout = Layout(nproc, master_port=launch.master_port, gpu_ids=gpu_ids, timeout=launch.timeout)
+    nnodes = launch.nnodes or _number("NNODES", "SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or 1
+    if nnodes == 1:
+        return layout
+    node_rank = _number("NODE_RANK", "SLURM_NODEID") if launch.node_rank is None else launch.node_rank
+    address, port = _master(launch)
+    if node_rank is None or node_rank >= nnodes:
+        raise InputError(f"launch.node_rank: give each of the {nnodes} nodes its number from 0, here or in NODE_RANK.")
+    if address is None:
+        raise InputError("launch.master_addr: several nodes need node 0's address, here or in MASTER_ADDR.")
+    return replace(layout, nnodes=nnodes, node_rank=node_rank, master_addr=address, master_port=port)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return probe.getsockname()[1]
+
+
+def roll_call(layout: Layout) -> tuple[int, Any]:
+    """Wait for all nodes, which torchrun would do without saying who is absent.
+
+    Return a port for torchrun, and the meeting place, which node 0 must keep open.
+    """
+    limit = timedelta(seconds=layout.timeout)
+    place = f"{layout.master_addr}:{layout.master_port}"
+    host = layout.node_rank == 0
+    try:
+        store = dist.TCPStore(layout.master_addr, layout.master_port or 0, None, host, limit, wait_for_workers=False)
+    except dist.DistError as error:
+        if host:
+            raise RunError(f"Cannot listen on {place}: {error}. Choose another launch.master_port.") from None
+        raise RunError(f"Node 0 did not answer at {place} within {layout.timeout:g} s (launch.timeout).") from None
+    try:
+        store.set(f"node/{layout.node_rank}", str(layout.nproc))
+        if host:
+            store.set("verdict", _verdict(store, layout))
+        store.wait(["verdict"], 2 * limit)
+        verdict = store.get("verdict").decode()
+    except dist.DistError:
+        raise RunError(f"Node 0 at {place} gave up before all nodes had come. Its output names them.") from None
+    if not verdict.isdecimal():
+        time.sleep(host)  # for the others to read it
+        raise RunError(verdict)
+    return int(verdict), store
+
+
+def interface_to(address: str) -> str | None:
+    """The network interface that leads to node 0. Left alone, gloo goes by the host name, which is often loopback."""
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((address, DEFAULT_PORT))  # sends nothing
+            own = probe.getsockname()[0]
+    except OSError:
+        return None
+    names = (name for name, entries in psutil.net_if_addrs().items() if any(entry.address == own for entry in entries))
+    return None if own.startswith("127.") else next(names, None)
+
+
+def first_host(nodelist: str) -> str:
+    """The first name in a SLURM list such as `gpu[03-05,09],other`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).split(",")[0]
+
+
+def _verdict(store: Any, layout: Layout) -> str:
+    deadline = time.monotonic() + layout.timeout
+    while absent := [str(node) for node in range(layout.nnodes) if not store.check([f"node/{node}"])]:
+        if time.monotonic() > deadline:
+            return f"Node {', '.join(absent)} of {layout.nnodes} did not come within {layout.timeout:g} s (launch.timeout)."
+        time.sleep(0.2)
+    counts = [int(store.get(f"node/{node}")) for node in range(layout.nnodes)]
+    if len(set(counts)) > 1:
+        return f"The nodes would start {counts} ranks. Give them all the same launch.nproc."
+    return str(free_port())
+
+
+def _master(launch: Launch) -> tuple[str | None, int]:
+    nodelist = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "")
+    address = launch.master_addr or os.environ.get("MASTER_ADDR") or first_host(nodelist)
+    return address or None, launch.master_port or _number("MASTER_PORT") or DEFAULT_PORT
+
+
+def _adopt_slurm_task(launch: Launch) -> None:
+    """With more than one task on a node, srun itself is the launcher."""
+    tasks, nodes = _number("SLURM_STEP_NUM_TASKS") or 1, _number("SLURM_STEP_NUM_NODES") or 1
+    if tasks > nodes and not world.started_by_launcher():
+        address, port = _master(launch)
+        os.environ.update(RANK=os.environ["SLURM_PROCID"], LOCAL_RANK=os.environ["SLURM_LOCALID"])
+        os.environ.update(WORLD_SIZE=str(tasks), LOCAL_WORLD_SIZE=str(tasks // nodes))
+        os.environ.update(MASTER_ADDR=address or "127.0.0.1", MASTER_PORT=str(port))
+
+
+def _number(*names: str) -> int | None:
+    for name in names:
+        if value := os.environ.get(name):
+            if not value.isdecimal():
+                raise InputError(f"The environment variable {name} must be a whole number, not {value!r}.")
+            return int(value)
+    return None

@@ -1,0 +1,22 @@
+"""Leave no process behind when the one that started them all is killed."""
+
+import os
+import threading
+import time
+
+import psutil
+
+CONTROL = "TUNER_CONTROL"  # the folder through which ranks report
+SUPERVISOR = "TUNER_SUPERVISOR"  # the id of the process that reads it
+
+
+def exit_with_supervisor() -> None:
+    def watch() -> None:
+        try:
+            supervisor = psutil.Process(int(os.environ[SUPERVISOR]))
+            while supervisor.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

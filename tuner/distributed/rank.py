@@ -1,0 +1,89 @@
+"""The program of each rank that tuner starts: make the call that the supervisor left, and report how it ended."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tuner.distributed import signals
+from tuner.distributed.orphans import CONTROL, exit_with_supervisor
+from tuner.errors import RunError, StoppedAndSaved, TunerError
+
+_ending = threading.Lock()
+
+
+def main() -> None:
+    exit_with_supervisor()
+    with signals.stoppable():
+        try:
+            _report("pid", str(os.getpid()).encode())
+            outcome = _call()
+        except TunerError as error:
+            outcome = error
+        except BaseException:
+            outcome = RunError(f"Rank {os.environ['RANK']} failed.\n{traceback.format_exc()}")
+        _end(outcome)
+
+
+def _call() -> Any:
+    from tuner.distributed import world
+
+    with Path(os.environ[CONTROL], "call").open("rb") as file:
+        sys.path[:], timeout = pickle.load(file)
+        function, arguments = pickle.load(file)
+    world.join(timeout)
+    finished = _watch_neighbour()
+    try:
+        result = function(*arguments)
+    except StoppedAndSaved as stop:
+        result = stop
+    finished.set()
+    world.barrier()
+    return result
+
+
+def _watch_neighbour() -> threading.Event:
+    """End this rank as soon as the next one is gone, and so on round the ring, across nodes too.
+
+    NCCL would wait for its whole timeout. A gloo receive that is never answered fails when the peer's socket closes.
+    """
+    import torch
+    import torch.distributed as dist
+
+    group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+    neighbour = (dist.get_rank() + 1) % dist.get_world_size()
+    finished = threading.Event()
+
+    def watch() -> None:
+        try:
+            dist.recv(torch.zeros(1), neighbour, group)
+        except RuntimeError:
+            if not finished.wait(2):
+                _end(RunError(f"Rank {neighbour} is gone. Its node's output, or the run's logs/, has the cause."))
+
+    threading.Thread(target=watch, daemon=True).start()
+    return finished
+
+
+def _end(outcome: Any) -> NoReturn:
+    with _ending, signals.handled_by(lambda _: None):
+        _report("outcome", pickle.dumps((time.time(), outcome)))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)  # an orderly exit could wait for ranks that will never answer
+
+
+def _report(kind: str, content: bytes) -> None:
+    path = Path(os.environ[CONTROL], f"{kind}-{os.environ['RANK']}")
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Read and write a parameter whether or not ZeRO-3 has sharded it. On a sharded one, all ranks must call together."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def shape(parameter: Tensor) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+@contextmanager
+def whole(parameters: Iterable[nn.Parameter], write: bool = False) -> Iterator[None]:
+    """Gather the parameters for a moment. With `write`, rank 0's changes go back into the shards."""
+    sharded = [parameter for parameter in parameters if is_sharded(parameter)]
+    if not sharded:
+        yield
+        return
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if write else None):
+        yield
+
+
+def read(parameter: nn.Parameter) -> Tensor:
+    with whole([parameter]):
+        return parameter.detach().clone()
+
+
+@torch.no_grad()
+def write(parameter: nn.Parameter, value: Tensor) -> None:
+    with whole([parameter], write=True):
+        parameter.copy_(value)

@@ -1,0 +1,61 @@
+"""Requests to stop: SIGTERM, SIGUSR1 and Ctrl-C."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tuner.errors import Stopped
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+_received: list[int] = []
+_deferring = False
+
+
+class Abandoned(Exception):
+    """Raised on all ranks together, to leave a step that has changed nothing yet."""
+
+
+def requested() -> bool:
+    return bool(_received)
+
+
+@contextmanager
+def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before: dict[Any, Any] = {number: signal.signal(number, lambda got, _: handler(got)) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+@contextmanager
+def stoppable() -> Iterator[None]:
+    """Turn a signal into Stopped at once, except inside `deferred`. There only a second Ctrl-C does."""
+
+    def handle(number: int) -> None:
+        again = number == signal.SIGINT and number in _received
+        _received.append(number)
+        if again or not _deferring:
+            raise Stopped("Stopped without a new checkpoint.")
+
+    _received.clear()
+    with handled_by(handle):
+        yield
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """For code that has something to save, and looks at `requested` when it can do so."""
+    global _deferring
+    _deferring = True
+    try:
+        yield
+    finally:
+        _deferring = False

@@ -1,0 +1,188 @@
+"""Engines on DeepSpeed."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuner.distributed import internals, shards, world
+from tuner.distributed.engine import WEIGHT, Engine, Group, GuardedAdamW, Update
+from tuner.recipe.schema import Train
+
+
+def make_engine(
+    module: nn.Module, groups: list[Group], train: Train, config: dict[str, Any] | None, layers: list[nn.Module]
+) -> Engine:
+    """Return the engine for a DeepSpeed config, or plain torch for none. Stage 3 gathers each of `layers` as one."""
+    stage = config["zero_optimization"]["stage"] if config else None
+    if config is None or (stage != 3 and not groups):
+        return Engine(module, groups, train)
+    if stage == 3:
+        return Zero3Engine(module, groups, train, config, layers)
+    return (PartitionedEngine if stage else ReplicatedEngine)(module, groups, train, config)
+
+
+class DeepSpeedEngine(Engine):
+    config: dict[str, Any]
+
+    def __init__(self, module: nn.Module, groups: list[Group], train: Train, config: dict[str, Any]) -> None:
+        self.config = config
+        self.scales_loss = bool(groups and config.get("fp16", {}).get("enabled"))
+        self._deepspeed = internals.start_deepspeed()
+        super().__init__(module, groups, train)
+
+    def _start(self, kind: type[torch.optim.AdamW] = torch.optim.AdamW) -> None:
+        self.adam = self._make_adam(kind) if self._groups else None
+        self._engine = self._deepspeed.initialize(
+            model=self.module, optimizer=self.adam, config=copy.deepcopy(self.config)
+        )[0]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine(*args, **kwargs)
+
+    def _backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss * world.size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
+
+    def _step(self) -> Update:
+        self._engine.step()
+        if not self._engine.was_step_applied():
+            return Update(float("nan"), applied=False)
+        return Update(float(self._engine.get_global_grad_norm()), applied=True)
+
+    def counters(self) -> dict[str, Any]:
+        counters = super().counters()
+        if self.scales_loss:
+            scaler = internals.loss_scaler(self._engine)
+            fields = [name for name in internals.LOSS_SCALE_FIELDS if hasattr(scaler, name)]
+            counters["loss_scale"] = {name: getattr(scaler, name) for name in fields}
+        return counters
+
+    def restore_counters(self, counters: dict[str, Any], any_loss: Callable[[], Tensor]) -> None:
+        super().restore_counters(counters, any_loss)
+        for name, value in counters.get("loss_scale", {}).items():
+            setattr(internals.loss_scaler(self._engine), name, value)
+
+    def close(self) -> None:
+        self._engine.destroy()
+        super().close()
+        del self._engine
+
+
+class ReplicatedEngine(DeepSpeedEngine):
+    """Stage 0: every rank holds everything."""
+
+    def _start(self, kind: type[torch.optim.AdamW] = torch.optim.AdamW) -> None:
+        self._is_fp32 = self._groups[0].parameters[0].dtype == torch.float32
+        if self._is_fp32:
+            super()._start(GuardedAdamW)
+            self.adam.max_grad_norm = self._train.max_grad_norm
+            internals.leave_clipping_to_optimizer(self._engine)
+        else:
+            super()._start()
+        self._masters = {} if self._is_fp32 else internals.stage0_masters(self._engine)
+
+    def _loss_scale(self) -> float:
+        """Stage 0 unscales fp16 gradients, but leaves scaling the loss, and unscaling the norm, to its caller."""
+        return internals.loss_scaler(self._engine).cur_scale if self.scales_loss else 1.0
+
+    def _backward(self, loss: Tensor) -> None:
+        super()._backward(loss * self._loss_scale())
+
+    def _step(self) -> Update:
+        if self._is_fp32:
+            self._engine.step()
+            return self.adam.last_update
+        scale = self._loss_scale()
+        update = super()._step()
+        return Update(update.grad_norm / scale, update.applied)
+
+    def _master(self, parameter: nn.Parameter) -> Tensor:
+        return self._masters.get(parameter, parameter)
+
+
+class PartitionedEngine(DeepSpeedEngine):
+    """Stages 1 and 2: each rank holds a part of the fp32 weights and moments."""
+
+    def _step(self) -> Update:
+        update = super()._step()
+        if update.applied and not self.steps:
+            internals.link_optimizer_state(self._engine)
+        return update
+
+    def read(self, parameter: nn.Parameter, kind: str = WEIGHT) -> Tensor:
+        return _read_state(self._deepspeed, parameter, kind)
+
+    @torch.no_grad()
+    def write(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
+        if kind == WEIGHT:
+            self._deepspeed.utils.safe_set_full_fp32_param(parameter, value)
+            parameter.copy_(value)
+        else:
+            self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, kind)
+
+
+class Zero3Engine(DeepSpeedEngine):
+    """Stage 3: the weights are sharded too, and gathered layer by layer as they are used."""
+
+    sharded = True
+
+    def __init__(
+        self, module: nn.Module, groups: list[Group], train: Train, config: dict[str, Any], layers: list[nn.Module]
+    ) -> None:
+        self._is_gathered = False
+        # One gather per layer, not one per weight. It also makes the order of gathers independent of which adapter
+        # is active and which experts a rank's tokens pick, so that ranks cannot wait for each other's weights.
+        if layers:
+            internals.start_deepspeed().utils.set_z3_leaf_modules(module, list({type(layer) for layer in layers}))
+        for layer in layers:
+            layer.register_forward_pre_hook(_with_input_gradient)
+        super().__init__(module, groups, train, config)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs) if self._is_gathered else self._engine(*args, **kwargs)
+
+    def settle(self) -> None:
+        internals.release_prefetched(self._engine)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        self.settle()
+        with shards.whole(self.module.parameters()), internals.hooks_suspended(self.module):
+            self._is_gathered = True
+            try:
+                yield
+            finally:
+                self._is_gathered = False
+
+    def read(self, parameter: nn.Parameter, kind: str = WEIGHT) -> Tensor:
+        return _read_state(self._deepspeed, parameter, kind)
+
+    @torch.no_grad()
+    def write(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
+        shard = internals.own_shard(parameter, value)
+        if kind == WEIGHT:
+            self._deepspeed.utils.safe_set_local_fp32_param(parameter, shard)
+            shards.write(parameter, value)
+        else:
+            self._deepspeed.utils.safe_set_local_optimizer_state(parameter, shard, kind)
+
+    def close(self) -> None:
+        super().close()
+        for parameter in self.module.parameters():
+            internals.drop_shard(parameter)
+
+
+def _read_state(deepspeed: Any, parameter: nn.Parameter, kind: str) -> Tensor:
+    if kind == WEIGHT:
+        return deepspeed.utils.safe_get_full_fp32_param(parameter).detach()
+    return deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
+
+
+def _with_input_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Stage 3 reduces a layer's gradients when its input's arrives. With frozen embeddings that would be too early."""
+    if torch.is_grad_enabled() and not args[0].requires_grad:
+        return (args[0].detach().requires_grad_(), *args[1:])
+    return args

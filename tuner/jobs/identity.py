@@ -1,0 +1,93 @@
+"""What makes a run the run that it is. Every checkpoint records it, and a resume must match it."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from tuner.data.prepare import Prepared
+from tuner.errors import InputError
+from tuner.models import stored
+from tuner.recipe.loading import changed
+from tuner.recipe.schema import Recipe
+from tuner.training.schedule import Schedule
+
+_MODEL_KEYS = ("model.adapter", "reference.model", "reward.model", "reward.base_adapter", "critic.model")
+
+# Keys that change speed, memory, bookkeeping or the run's length, and no number.
+_FREE = (
+    *("output_dir", "launch.*", "deepspeed*", "*.deepspeed*", "model.attention", "model.trust_remote_code"),
+    *("*.micro_batch_*", "train.gradient_checkpointing", "train.max_steps", "train.epochs", "train.save_*"),
+    *("train.eval_*", "train.keep_*", "train.report_to", "train.project", "train.run_name"),
+    *("rollout.mode", "rollout.tensor_parallel_size", "reference.precompute"),
+)
+# Keys that name inputs. Those are compared by content, so that they may move.
+_BY_CONTENT = ("model.name_or_path", "model.revision", "model.chat_template", "*.path", *_MODEL_KEYS)
+
+
+def describe(written: Recipe, schedule: Schedule, data: Prepared) -> dict[str, Any]:
+    recipe = schedule.recipe
+    flat = _flattened(recipe.dump())
+    inputs = {"model.name_or_path": stored.fingerprint(recipe.model.name_or_path, recipe.model.revision)}
+    inputs |= {key: stored.fingerprint(flat[key]) for key in _MODEL_KEYS if flat.get(key)}
+    for key, examples in {"data.train": data.train, "data.eval": data.eval, "ppo.ptx_data": data.ptx}.items():
+        inputs |= {} if examples is None else {key: examples.fingerprint}
+    return {
+        "recipe": recipe.dump(),
+        "inputs": inputs,
+        "accumulation": written.train.gradient_accumulation_steps,
+        "total_steps": schedule.total_steps,
+        "warmups": {"warmup_steps": schedule.warmup_steps, "critic_warmup_steps": schedule.critic_warmup_steps},
+    }
+
+
+def with_earlier_batch(recipe: Recipe, earlier: dict[str, Any] | None) -> Recipe:
+    """`gradient_accumulation_steps` set the batch at the first launch. Other ranks or micro-batches do not move it."""
+    steps = recipe.train.gradient_accumulation_steps
+    if not (earlier and steps and steps == earlier["accumulation"]):
+        return recipe
+    batch = earlier["recipe"]["train"]["global_batch_size"]
+    return changed(recipe, {"train.global_batch_size": batch, "train.gradient_accumulation_steps": None})
+
+
+def differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """Say, key by key, why two identities would give other numbers."""
+    before, now = _arithmetic(one), _arithmetic(other)
+    keys = [key for key in before | now if before.get(key) != now.get(key)]
+    inputs = [key for key in one["inputs"] | other["inputs"] if one["inputs"].get(key) != other["inputs"].get(key)]
+    found = [f"{key}: was {before.get(key)}, and is now {now.get(key)}." for key in keys]
+    for key in inputs:
+        what = (
+            "its tokens differ (from the files, model.chat_template or the tokenizer)"
+            if "data" in key
+            else "it is another model"
+        )
+        found.append(f"{key}: {what}.")
+    return found
+
+
+def require_continuation(earlier: dict[str, Any], own: dict[str, Any]) -> None:
+    problems = differences(earlier, own)
+    if own["total_steps"] < earlier["total_steps"] and not problems:
+        key = "train.max_steps" if own["recipe"]["train"]["max_steps"] else "train.epochs"
+        problems.append(f"{key}: the run had {earlier['total_steps']} steps. It can be lengthened, but not shortened.")
+    if problems:
+        raise InputError(*problems, "--resume needs the same run. Undo the change, or use another output_dir.")
+
+
+def _arithmetic(identity: dict[str, Any]) -> dict[str, Any]:
+    flat = _flattened(Recipe.model_validate(identity["recipe"]).dump())  # keys added since get their defaults
+    kept = {
+        key: value for key, value in flat.items() if not any(fnmatchcase(key, skip) for skip in _FREE + _BY_CONTENT)
+    }
+    # A reward function's file may move, and may be mended after it has stopped a run.
+    return {
+        key: Path(value).name if fnmatchcase(key, "reward.functions.*.name") else value for key, value in kept.items()
+    }
+
+
+def _flattened(value: Any, prefix: str = "") -> dict[str, Any]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {prefix[:-1]: value}
+    return {key: leaf for name, item in value.items() for key, leaf in _flattened(item, f"{prefix}{name}.").items()}

@@ -1,0 +1,59 @@
+"""All that can be known about a stage without its weights."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+import torch
+
+from tuner.data.chat import Chat, load_chat
+from tuner.data.prepare import Prepared, prepare
+from tuner.distributed import world
+from tuner.distributed.nodes import Layout
+from tuner.distributed.user_config import apply_user_config
+from tuner.jobs import identity
+from tuner.jobs.resolve import resolve
+from tuner.models.casting import cast_roles
+from tuner.models.specs import Cast
+from tuner.planning.rollout_mode import choose
+from tuner.recipe.loading import changed
+from tuner.recipe.schema import Recipe
+from tuner.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    recipe: Recipe  # resolved
+    layout: Layout
+    chat: Chat
+    data: Prepared
+    cast: Cast
+    schedule: Schedule
+    identity: dict[str, Any]  # see tuner.jobs.identity
+
+
+def make_job(name: str, written: Recipe, layout: Layout, earlier: dict[str, Any] | None = None) -> Job:
+    """`earlier` is the identity of the run that is being resumed. A job that does not continue it is refused."""
+    written = apply_user_config(written, layout.world_size)
+    recipe = resolve(identity.with_earlier_batch(written, earlier), layout.world_size, world.on_gpu())
+    chat = load_chat(recipe.model)
+    cast = cast_roles(recipe, chat)
+    data = prepare(recipe, chat)
+    if recipe.is_rl:
+        mode, size = choose(recipe, layout.world_size, device_bytes(layout), layout.nproc)
+        recipe = changed(recipe, {"rollout.mode": mode, "rollout.tensor_parallel_size": size})
+    schedule = Schedule.of(recipe, len(data.train))
+    if earlier:  # shares of the run keep the length that they first had
+        schedule = replace(schedule, **earlier["warmups"])
+    own = identity.describe(written, schedule, data)
+    if earlier:
+        identity.require_continuation(earlier, own)
+    return Job(name, recipe, layout, chat, data, cast, schedule, own)
+
+
+def device_bytes(layout: Layout) -> int:
+    """The memory that one rank has to itself."""
+    if world.on_gpu():
+        return torch.cuda.get_device_properties(0).total_memory
+    return psutil.virtual_memory().total // layout.nproc

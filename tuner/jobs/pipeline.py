@@ -1,0 +1,118 @@
+"""`tuner train`, in the process that the user started: check everything, claim the folders, launch the ranks."""
+
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
+from typing import TypeVar
+
+from tuner import console
+from tuner.distributed import launch, signals, world
+from tuner.distributed.nodes import Layout, layout_of
+from tuner.errors import InputError, Stopped
+from tuner.jobs.folders import Request, check_folders, earlier_identity, is_finished
+from tuner.jobs.preflight import check_stage
+from tuner.jobs.worker import Task, run_tasks
+from tuner.recipe import checks
+from tuner.recipe.loading import Pipeline
+from tuner.recipe.paths import input_paths
+from tuner.runs.folder import RunFolder
+
+T = TypeVar("T")
+
+
+def train(pipeline: Pipeline, *, resume: bool = False, overwrite: bool = False, only: str | None = None) -> None:
+    """Run every stage, or `only` one, and print the folder of each result."""
+    run_requests([Request(pipeline, (only,) if only else tuple(pipeline.stages), resume, overwrite)])
+
+
+def train_all(pipelines: Sequence[Pipeline], *, resume: bool = False, overwrite: bool = False) -> None:
+    """Run several recipes one after another. Those with equal `launch` keys share one start of the ranks."""
+    run_requests([Request(pipeline, tuple(pipeline.stages), resume, overwrite) for pipeline in pipelines])
+
+
+def run_requests(requests: list[Request]) -> None:
+    first = layout_of(requests[0].pipeline.stages[requests[0].names[0]].launch)
+    if first.external:
+        world.join(first.timeout)
+        console.stderr().quiet = not world.is_leader()
+    try:
+        with signals.stoppable(), ExitStack() as locks:
+            tasks = [task for request in requests for task in _prepare(request, first, locks)]
+            for layout, group in groupby(tasks, key=lambda task: task.layout):
+                launch.run(layout, run_tasks, list(group))
+    except Stopped as stop:
+        raise Stopped(f"{stop} To go on: {_resume_command()}") from None
+    if first.node_rank == 0 and world.is_leader():
+        for request in requests:
+            print("\n".join(str(RunFolder(request.pipeline.stages[name].output_dir).final) for name in request.names))
+
+
+def _prepare(request: Request, first: Layout, locks: ExitStack) -> list[Task]:
+    def on_first_node(action: Callable[[], T]) -> T | None:
+        return world.on_leader(action) if first.node_rank == 0 or first.external else None
+
+    def claim() -> None:
+        for folder in request.folders():
+            if folder.path.exists():
+                locks.enter_context(folder.locked())
+                claimed.append(folder.path)
+        check_folders(request)
+
+    def start() -> None:
+        for folder in request.folders():
+            if folder.path not in claimed:
+                locks.enter_context(folder.locked())
+            if not request.resume:
+                folder.clear()
+        if request.pipeline.multi:
+            request.folders()[0].write_recipe(request.pipeline.dump())
+
+    claimed: list[Path] = []
+    on_first_node(claim)
+    tasks = _check_stages(request)
+    on_first_node(start)
+    return tasks
+
+
+def _check_stages(request: Request) -> list[Task]:
+    pipeline = request.pipeline
+    if problems := pipeline.missing_inputs(request.names):
+        raise InputError(*problems)
+    tasks: list[Task] = []
+    pending: set[Path] = set()
+    for name in request.names:
+        recipe = pipeline.stages[name]
+        folder, layout = RunFolder(recipe.output_dir), layout_of(recipe.launch)
+        for warning in [*checks.warnings(recipe), *_ignored_launch_keys(recipe.launch.nproc, layout)]:
+            console.warn(warning)
+        earlier = earlier_identity(folder) if request.resume else None
+        try:
+            job = check_stage(pipeline, name, layout, pending, earlier)
+        except InputError as error:
+            problems += error.problems
+            pending.add(folder.final.absolute())
+            continue
+        if earlier and pending & {Path(path).absolute() for path in input_paths(recipe)}:
+            problems.append(
+                f"Stage {name} started from a result that is about to change. Run it anew: --only {name} --overwrite"
+            )
+        if not (earlier and is_finished(folder, job.schedule.total_steps)):
+            pending.add(folder.final.absolute())
+        tasks.append(Task(name, recipe, layout, request.resume))
+    if problems:
+        raise InputError(*problems)
+    return tasks
+
+
+def _ignored_launch_keys(nproc: int | None, layout: Layout) -> list[str]:
+    if layout.external and nproc not in (None, layout.nproc):
+        return [f"launch.nproc is {nproc}, but the launcher has started {layout.nproc} ranks on this node."]
+    return []
+
+
+def _resume_command() -> str:
+    arguments = [word for word in sys.argv[1:] if word not in ("--resume", "--overwrite")]
+    return shlex.join(["tuner", *(word for word in arguments if not word.startswith("--local")), "--resume"])

@@ -1,0 +1,140 @@
+"""Refuse what cannot work before any rank starts: every stage's models, data and folder, all problems at once."""
+
+import importlib.util
+import re
+import shutil
+from pathlib import Path
+
+from tuner import console
+from tuner.data.chat import model_for_stage
+from tuner.distributed.nodes import Layout
+from tuner.errors import InputError
+from tuner.jobs.job import Job, make_job
+from tuner.models import stored
+from tuner.models.backbone import Backbone
+from tuner.models.loading import DTYPES, skeleton
+from tuner.planning.tensor_parallel import possible_sizes, split_plan
+from tuner.recipe import checks
+from tuner.recipe.loading import Pipeline, changed
+from tuner.recipe.schema import Recipe, Reward
+from tuner.runs.trackers import missing_packages
+from tuner.stages.registry import STAGES
+from tuner.stages.reward_functions import load_functions
+
+_STEP_METRICS = ("loss", "reward")  # what every RL step reports beside its stage's `metrics`
+
+
+def check_stage(pipeline: Pipeline, name: str, layout: Layout, pending: set[Path], earlier: dict | None) -> Job:
+    """`pending` are results that earlier stages of this launch have yet to write."""
+    recipe = standing_in(pipeline, name, pending)
+    try:
+        _check_packages(recipe)
+        job = make_job(name, recipe, layout, earlier if recipe is pipeline.stages[name] else None)
+        backbones = [Backbone(skeleton(host), host, recipe.seed) for host in job.cast.hosts.values()]
+        for host in job.cast.hosts.values():
+            for folder in (host.name, *(adapter.saved.name for adapter in host.adapters.values() if adapter.saved)):
+                stored.check_whole(folder)
+        problems = [*_rollout_problems(job), *_option_problems(job), *_function_problems(job)]
+        problems += _disk_problems(job, backbones) if layout.node_rank == 0 else []
+    except InputError as error:
+        problems = error.problems
+    if problems:
+        raise InputError(*(_located(pipeline, name, problem) for problem in problems))
+    return job
+
+
+def standing_in(pipeline: Pipeline, name: str, pending: set[Path]) -> Recipe:
+    """A stage's recipe, with results that are not written yet replaced by the model that they will come from."""
+    recipe = pipeline.stages[name]
+
+    def awaited(path: str | None) -> bool:
+        return path is not None and Path(path).absolute() in pending
+
+    changes: dict[str, object] = {}
+    if awaited(recipe.model.adapter or recipe.model.name_or_path):
+        model = model_for_stage(pipeline, name)
+        changes["model"] = model.model_dump()
+        if recipe.uses_lora and not model.adapter:
+            changes["lora.new_adapter"] = False
+    if awaited(recipe.reward.model):
+        changes["reward"] = Reward(functions=recipe.reward.functions).model_dump()
+        changes |= {"critic.deepspeed": None, "critic.dtype": None} if recipe.stage == "ppo" else {}
+    if awaited(recipe.critic.model):
+        changes |= {"critic.model": None, "critic.deepspeed": None, "critic.dtype": None}
+    if awaited(recipe.reference.model):
+        changes["reference.model"] = None
+    return changed(recipe, changes) if changes else recipe
+
+
+def _located(pipeline: Pipeline, name: str, problem: str) -> str:
+    key = re.match(r"([a-z_]+(?:\.[a-z_0-9]+)+): ", problem)
+    known = key and key.group(1).partition(".")[0] in Recipe.model_fields
+    place = f"{pipeline.locate(name, key.group(1))}: " if key and known else ""
+    return place + problem + (f" (stage {name})" if pipeline.multi else "")
+
+
+def _check_packages(recipe: Recipe) -> None:
+    problems = missing_packages(recipe.train)
+    if recipe.model.quantize and not importlib.util.find_spec("bitsandbytes"):
+        problems.append(
+            'model.quantize: bitsandbytes is not installed. In tuner\'s source folder, run: pip install ".[qlora]"'
+        )
+    if problems:
+        raise InputError(*problems)
+
+
+def _rollout_problems(job: Job) -> list[str]:
+    rollout, config = job.recipe.rollout, job.cast.hosts["policy"].config
+    if not job.recipe.is_rl or rollout.mode != "tensor_parallel":
+        return []
+    if job.recipe.model.quantize or not split_plan(config):
+        what = "4-bit weights" if job.recipe.model.quantize else f"{config.model_type} models"
+        return [f"rollout.mode: {what} cannot be split for tensor_parallel. Use gathered or sharded."]
+    sizes = possible_sizes(config, job.layout.nproc)
+    if rollout.tensor_parallel_size in sizes:
+        return []
+    advice = f"These would do: {', '.join(map(str, sizes))}." if sizes else "No size would do: use gathered or sharded."
+    return [
+        f"rollout.tensor_parallel_size: {rollout.tensor_parallel_size} must divide the {job.layout.nproc} ranks of a "
+        f"node, and the model's heads and MLP. {advice}"
+    ]
+
+
+def _option_problems(job: Job) -> list[str]:
+    recipe, train = job.recipe, job.recipe.train
+    problems = [str(problem) for problem in checks.problems(recipe)]  # now with every default filled in
+    shared = STAGES[recipe.stage].metrics
+    metrics = [*(f"eval_{name}" for name in shared), *shared, *(_STEP_METRICS if recipe.is_rl else ())]
+    if train.keep_best and train.keep_best not in metrics and "score/" not in train.keep_best:
+        problems.append(f"train.keep_best: {recipe.stage} has no metric {train.keep_best!r}. Try {', '.join(metrics)}.")
+    if train.router_loss_coef and not hasattr(job.cast.hosts["policy"].config, "output_router_logits"):
+        problems.append("train.router_loss_coef: the model is not a mixture of experts. Remove the key.")
+    if recipe.is_rl and job.schedule.critic_warmup_steps >= job.schedule.total_steps:
+        console.warn("critic.warmup_steps covers the whole run, so the policy will not change.")
+    return problems
+
+
+def _function_problems(job: Job) -> list[str]:
+    functions = load_functions(job.recipe.reward.functions)
+    first = job.data.train[0]
+    return [
+        f"reward.functions: {function.name} takes {', '.join(missing)}, and the row at {first.origin} has no such column."
+        for function in functions
+        if (missing := function.missing_columns(first))
+    ]
+
+
+def _disk_problems(job: Job, backbones: list[Backbone]) -> list[str]:
+    trained = sum(value.numel() for backbone in backbones for value in backbone.trained().values())
+    policy = sum(value.numel() for value in backbones[0].trained("policy").values())
+    result = policy * (4 if job.recipe.uses_lora else DTYPES[job.recipe.model.dtype].itemsize)
+    checkpoint = 12 * trained + 4 * policy * (job.recipe.uses_lora + bool(job.recipe.ppo.ema_decay))
+    folder = Path(job.recipe.output_dir).absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    own = sum(path.stat().st_size for path in folder.glob("checkpoints/step-*/*.safetensors"))
+    sizes = f"{folder} has {free / 2**30:.2f} GiB free, and a checkpoint takes {checkpoint / 2**30:.2f} GiB"
+    if free + own < checkpoint + result:
+        return [f"output_dir: {sizes}. Make room, or choose another disk."]
+    if free + own < (job.recipe.train.keep_checkpoints + 1) * checkpoint + result:
+        console.warn(f"{sizes}. Old ones go only once a new one is whole: lower train.keep_checkpoints, or make room.")
+    return []

@@ -1,0 +1,112 @@
+"""What every rank does for a stage: find where to start, load the models, and run the loop."""
+
+import gc
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tuner import __version__, console
+from tuner.distributed import world
+from tuner.distributed.nodes import Layout
+from tuner.errors import InputError
+from tuner.jobs import folders, identity, summary
+from tuner.jobs.job import Job, make_job
+from tuner.models.roles import Ensemble, engine_config
+from tuner.recipe.schema import Recipe
+from tuner.runs import phases
+from tuner.runs.files import write_json
+from tuner.runs.folder import RunFolder
+from tuner.runs.journal import open_journal
+from tuner.runs.logs import logging_to
+from tuner.stages.registry import STAGES
+from tuner.training.loop import Loop
+from tuner.training.stage import Setting, Stage
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    recipe: Recipe  # as written
+    layout: Layout
+    resume: bool = False
+
+
+def run_tasks(tasks: list[Task]) -> None:
+    for task in tasks:
+        try:
+            run_task(task)
+        except (RuntimeError, OSError) as error:
+            raise phases.explain(error, "update") or error from error
+        gc.collect()
+
+
+def run_task(task: Task) -> None:
+    folder = RunFolder(task.recipe.output_dir)
+    earlier = world.on_leader(lambda: folders.earlier_identity(folder) if task.resume else None)
+    job = make_job(task.name, task.recipe, task.layout, earlier)
+    world.on_leader(folder.set_status)  # run.json comes first: it marks what follows as tuner's own
+    _require_agreement(job, folder)
+    with logging_to(folder.path / "logs"):
+        if world.on_leader(lambda: task.resume and folders.is_finished(folder, job.schedule.total_steps)):
+            world.on_leader(lambda: folder.set_status(status="finished"))
+            console.say(f"{task.name} is already finished.")
+        else:
+            run_job(job, folder)
+
+
+def run_job(job: Job, folder: RunFolder) -> None:
+    checkpoint = world.on_leader(lambda: folders.starting_point(folder))
+    step = checkpoint.step if checkpoint else 0
+    world.on_leader(lambda: _describe_run(job, folder))
+    summary.before_loading(job, step)
+    phases.seconds.clear()
+    with open_journal(folder, job.name, job.recipe, step, job.schedule.total_steps) as journal, loaded(job) as stage:
+        summary.after_loading(stage)
+        loop = Loop(stage, folder, journal, job.identity)
+        if checkpoint:
+            loop.resume(checkpoint)
+        loop.run()
+    summary.at_the_end(job, folder)
+
+
+@contextmanager
+def loaded(job: Job) -> Iterator[Stage]:
+    """The job's stage with its models in memory, which are freed when it ends well."""
+    models = Ensemble(job.cast, job.recipe)
+    with phases.phase("load"):
+        stage = STAGES[job.recipe.stage](Setting(job.recipe, job.chat, job.data, job.schedule, models))
+    yield stage
+    models.close()
+
+
+def _describe_run(job: Job, folder: RunFolder) -> None:
+    steps, ranks = job.schedule.total_steps, job.layout.world_size
+    folder.set_status(
+        status="running", stage=job.recipe.stage, total_steps=steps, ranks=ranks, tuner_version=__version__
+    )
+    folder.write_recipe(job.recipe.dump())
+    for stale in folder.path.glob("ds_config*.json"):
+        stale.unlink()
+    for name, host in job.cast.hosts.items():
+        if config := engine_config(host, job.recipe, ranks):
+            write_json(folder.path / ("ds_config.json" if name == "policy" else f"ds_config.{name}.json"), config)
+
+
+def _require_agreement(job: Job, folder: RunFolder) -> None:
+    """Each node reads its own recipe, data and models, and all write to one run folder."""
+    if job.layout.nnodes == 1:
+        return
+    token = world.broadcast(uuid.uuid4().hex)
+    world.on_leader(lambda: folder.set_status(launch=token))
+    layout = job.recipe.model_dump(include={"deepspeed": {"zero_stage"}, "rollout": {"mode", "tensor_parallel_size"}})
+    views = world.gather((job.identity, layout, folder.status().get("launch") == token))
+    for rank, (own, own_layout, sees_folder) in enumerate(views):
+        node = f"node {rank // job.layout.nproc}"
+        if not sees_folder:
+            raise InputError(f"output_dir: {node} does not see node 0's {folder.path}. It must be on a shared disk.")
+        problems = identity.differences(views[0][0], own)
+        if (own["total_steps"], own_layout) != (views[0][0]["total_steps"], views[0][1]):
+            problems.append("The run's length, ZeRO stage or rollout mode differs.")
+        if problems:
+            raise InputError(f"The recipe or inputs of {node} differ from node 0's.", *problems)

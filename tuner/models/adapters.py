@@ -1,0 +1,230 @@
+"""Lay LoRA adapters on a base, side by side or stacked. The base's own weights are never changed."""
+
+import copy
+import dataclasses
+import difflib
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tuner.distributed import shards
+from tuner.errors import InputError
+from tuner.models import internals
+from tuner.models.loading import embeddings, generator
+from tuner.models.specs import AdapterSpec
+from tuner.models.stored import unmatched_keys
+
+
+class Swappable(nn.Module):
+    """A module that adapters replace whole. Unlike peft's wrapper it lets adapters stack: the topmost copy is used."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self.original = original
+        self.copies = nn.ModuleDict()
+        self.active: list[str] = []
+
+    def module_for(self, adapters: Iterable[str]) -> nn.Module:
+        return next((self.copies[name] for name in reversed(list(adapters)) if name in self.copies), self.original)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module_for(self.active)(*args, **kwargs)
+
+
+class Adapters:
+    """The adapters on one model."""
+
+    def __init__(self, model: Any, specs: dict[str, AdapterSpec], seed: int) -> None:
+        self._model = model
+        self._modules = dict(model.named_modules())  # as they were before any adapter
+        self._embeddings = embeddings(model)
+        self._head = model.get_output_embeddings()
+        self._is_classifier = self._head is None
+        self.swapped: dict[str, Swappable] = {}
+        self._active: tuple[str, ...] | None = None
+        whole = {name: self._whole_modules(name, spec) for name, spec in specs.items()}
+        for name, spec in specs.items():
+            self._inject(name, spec, whole[name])
+        self.layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+        for name, spec in specs.items():
+            self._copy_modules(name, spec, whole[name])
+            self._fill(name, spec, seed)
+
+    def activate(self, names: tuple[str, ...]) -> None:
+        if names != self._active:
+            self._active = names
+            for layer in self.layers.values():
+                internals.activate(layer, list(names))
+            for module in self.swapped.values():
+                module.active = list(names)
+
+    def parameters(self, name: str) -> dict[str, nn.Parameter]:
+        """One adapter's parameters, under the keys of its file."""
+        found = {}
+        for path, layer in self.layers.items():
+            if name in layer.lora_A:
+                found[f"{path}.lora_A.weight"] = layer.lora_A[name].weight
+                found[f"{path}.lora_B.weight"] = layer.lora_B[name].weight
+            if name in layer.lora_embedding_A:
+                found[f"{path}.lora_embedding_A"] = layer.lora_embedding_A[name]
+                found[f"{path}.lora_embedding_B"] = layer.lora_embedding_B[name]
+        for path, module in self.swapped.items():
+            if name in module.copies:
+                found |= dict(module.copies[name].named_parameters(prefix=path))
+        return found
+
+    def shortest_names(self, paths: Iterable[str]) -> list[str]:
+        """Name these modules by their last part, if that matches no others."""
+        paths = set(paths)
+        names = {path.rpartition(".")[2] for path in paths}
+        return sorted(names if set(self._matching(names)) == paths else paths)
+
+    def _matching(self, names: Iterable[str]) -> list[str]:
+        endings = tuple(f".{name}" for name in names)
+        return [path for path in self._modules if f".{path}".endswith(endings)]
+
+    def _saved_weights(self, spec: AdapterSpec) -> dict[str, Tensor]:
+        """A classifier that starts from a language model's adapter has no use for that model's output layer."""
+        assert spec.saved
+        weights = spec.saved.weights.items()
+        if self._is_classifier:
+            return {key: value for key, value in weights if not key.startswith(("lm_head.", "embed_out."))}
+        return dict(weights)
+
+    def _whole_modules(self, name: str, spec: AdapterSpec) -> list[str]:
+        """The paths of the modules that this adapter replaces whole."""
+        if spec.saved:
+            owners = {key.rpartition(".")[0] for key in self._saved_weights(spec) if ".lora_" not in key}
+            paths = [path for path in self._modules if path in owners and path]
+        else:
+            paths = self._named(name, "modules_to_save", spec.lora.modules_to_save if spec.lora else [])
+            paths = [path for path in self._modules if _within(path, paths) and _owns_weights(self._modules[path])]
+        return sorted({*paths, *(self._embeddings if spec.new_token_ids else [])})
+
+    def _named(self, adapter: str, key: str, names: list[str], kinds: tuple[type, ...] = (nn.Module,)) -> list[str]:
+        known = {path.rpartition(".")[2] for path, module in self._modules.items() if isinstance(module, kinds)}
+        for name in names:
+            if self._is_classifier and name in ("lm_head", "embed_out", "score"):
+                continue  # a recipe's language-model stages share these lists with its scoring models
+            if not any(isinstance(self._modules[path], kinds) for path in self._matching([name])):
+                near = difflib.get_close_matches(name, sorted(known), n=8, cutoff=0)
+                raise InputError(f"{_key(adapter, key)}: {name!r} matches no such module. Try {', '.join(near)}.")
+        return [path for path in self._matching(names) if isinstance(self._modules[path], kinds)]
+
+    def _targets(self, name: str, wanted: str | list[str], whole: list[str]) -> list[str]:
+        kinds = (nn.Linear, Conv1D, nn.Embedding)
+        candidates = [path for path, module in self._modules.items() if isinstance(module, kinds)]
+        if wanted in ("all-linear", ["all-linear"]):
+            paths = [path for path in candidates if not isinstance(self._modules[path], nn.Embedding)]
+            paths = [path for path in paths if path not in self._embeddings]
+        elif isinstance(wanted, str) and not wanted.isidentifier():
+            paths = [path for path in candidates if re.fullmatch(wanted, path)]
+        else:
+            paths = self._named(name, "target_modules", [wanted] if isinstance(wanted, str) else wanted, kinds)
+        if not (paths := [path for path in paths if path not in whole]):
+            raise InputError(
+                f"{_key(name, 'target_modules')}: {wanted!r} matches no layer. "
+                f"A regex must match a whole name, such as {candidates[len(candidates) // 2]}."
+            )
+        return paths
+
+    def _inject(self, name: str, spec: AdapterSpec, whole: list[str]) -> None:
+        if spec.saved:
+            known = {field.name for field in dataclasses.fields(LoraConfig)}
+            options = {key: value for key, value in spec.saved.config.items() if key in known}
+            options |= {"modules_to_save": None, "init_lora_weights": True, "ensure_weight_tying": False}
+            options["exclude_modules"] = options.get("exclude_modules") or whole or None
+        else:
+            assert spec.lora
+            targets = self._targets(name, spec.lora.target_modules, whole)
+            options = {"r": spec.lora.r, "lora_alpha": spec.lora.alpha or 2 * spec.lora.r, "target_modules": targets}
+        config = LoraConfig(**options | {"lora_dropout": spec.dropout, "task_type": None, "inference_mode": False})
+        with warnings.catch_warnings(action="ignore"):  # of several adapters, and of Conv1D's layout
+            try:
+                inject_adapter_in_model(config, self._model, name)
+            except ValueError as error:
+                raise InputError(
+                    f"{spec.saved.name if spec.saved else _key(name, 'target_modules')}: {error}"
+                ) from None
+
+    def _copy_modules(self, name: str, spec: AdapterSpec, paths: list[str]) -> None:
+        for path in paths:
+            if path in self.layers:
+                raise InputError(f"{path} has LoRA in one adapter and is replaced whole by another. Choose one.")
+            if path not in self.swapped:
+                self.swapped[path] = Swappable(self._modules[path])
+                self._model.set_submodule(path, self.swapped[path])
+            source = self.swapped[path].module_for(spec.below)
+            if any(not parameter.is_floating_point() for parameter in source.parameters()):
+                raise InputError(
+                    f"{_key(name, 'modules_to_save')}: {path} is quantized, so it cannot be trained whole."
+                )
+            with shards.whole(source.parameters()):
+                self.swapped[path].copies[name] = copy.deepcopy(source)
+
+    @torch.no_grad()
+    def _fill(self, name: str, spec: AdapterSpec, seed: int) -> None:
+        parameters = self.parameters(name)
+        values = self._checked(spec, parameters) if spec.saved else {}
+        for key, parameter in parameters.items():
+            if parameter.is_meta:
+                continue
+            if key in values:
+                parameter[: len(values[key])] = values[key]  # embeddings may have grown since
+            elif key.endswith("lora_A.weight"):  # peft's own rules
+                bound = 1 / math.sqrt(parameter.shape[1])
+                draw = torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator(seed, f"{name}/{key}"))
+                parameter.copy_(draw)
+            elif key.endswith("lora_embedding_B"):
+                parameter.copy_(torch.randn(parameter.shape, generator=generator(seed, f"{name}/{key}")))
+
+    def _checked(self, spec: AdapterSpec, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+        """peft would skip keys that match nothing, and run the bare base."""
+        assert spec.saved
+        values = self._saved_weights(spec)
+        strays = [key for key in values if key not in parameters]
+        absent = [key for key in parameters if key not in values and ".lora_" in key]
+        if strays or absent:
+            raise unmatched_keys(spec.saved.name, strays, absent)
+        for key, value in values.items():
+            first = 1 if key.rpartition(".")[0] in self._embeddings else 0
+            if value.shape[first:] != parameters[key].shape[first:]:
+                raise InputError(
+                    f"{spec.saved.name}: {key} has shape {tuple(value.shape)}, and this base needs "
+                    f"{tuple(parameters[key].shape)}. It was trained on another model."
+                )
+        return values
+
+    def train_only_new_rows(self, name: str, spec: AdapterSpec) -> None:
+        """Embeddings that were copied just for added tokens keep their other rows."""
+        asked = self._whole_modules(name, dataclasses.replace(spec, new_token_ids=()))
+        rows = torch.tensor(spec.new_token_ids)
+
+        def keep_rows(gradient: Tensor) -> Tensor:
+            at = rows.to(gradient.device)
+            return torch.zeros_like(gradient).index_copy_(0, at, gradient[at])
+
+        for path in self._embeddings:
+            if path not in asked:
+                for parameter in self.swapped[path].copies[name].parameters():
+                    parameter.register_hook(keep_rows)
+
+
+def _key(adapter: str, key: str) -> str:
+    return f"critic.lora.{key}" if adapter == "critic" else f"lora.{key}"
+
+
+def _within(path: str, parents: list[str]) -> bool:
+    return any(path == parent or path.startswith(f"{parent}.") for parent in parents)
+
+
+def _owns_weights(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None

@@ -1,0 +1,120 @@
+"""One base with its adapters and heads, as the single module that an engine runs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tuner.distributed import shards
+from tuner.distributed.engine import Group
+from tuner.errors import InputError
+from tuner.models import internals
+from tuner.models.adapters import Adapters, Swappable
+from tuner.models.attention import UNPADDED
+from tuner.models.heads import REWARD_HEAD, LogitRule, LogProbs, TokenHead
+from tuner.models.loading import DTYPES, embeddings, generator
+from tuner.models.specs import HeadSpec, HostSpec
+
+
+class Backbone(nn.Module):
+    def __init__(self, model: Any, host: HostSpec, seed: int) -> None:
+        super().__init__()
+        self.model = model
+        self.host = host
+        self.rule = LogitRule.of(model.config)
+        self.unpadded = internals.attention_of(model) == UNPADDED
+        self._embedding_paths = tuple(f"{path}." for path in embeddings(model))
+        output = model.get_output_embeddings()
+        if type(output) is nn.Linear:
+            output.__class__ = TokenHead
+        heads = {name: self._make_head(name, spec, seed) for name, spec in host.heads.items()}
+        if host.classifier and not host.own_pooling:
+            delattr(model, REWARD_HEAD)
+        self.adapters = Adapters(model, host.adapters, seed)
+        for name, head in heads.items():
+            model.add_module(name, head)
+        self._rates = self._choose_trained()
+
+    def forward(
+        self,
+        *,
+        adapters: tuple[str, ...],
+        inputs: dict[str, Any],
+        places: Tensor | None,
+        head: str | None = None,
+        request: LogProbs | None = None,
+    ) -> dict[str, Tensor]:
+        """Run the trunk, then a head at `places` alone. With no places, run the model as transformers does.
+
+        With gradient checkpointing, call backward before the next forward: layers are recomputed under whichever
+        adapters are active by then.
+        """
+        self.adapters.activate(adapters)
+        if places is None:
+            return {"logits": self.model(**inputs).logits}
+        trunk = self.model.base_model(**inputs)
+        hidden = trunk.last_hidden_state.flatten(0, 1)[places]
+        outputs = {"router_logits": torch.stack(trunk.router_logits)} if inputs.get("output_router_logits") else {}
+        if head is not None:
+            return outputs | {"scores": self.model.get_submodule(head)(hidden).squeeze(-1).float()}
+        layer = self.model.get_output_embeddings()
+        if request is None:
+            return outputs | {"logits": self.rule(layer(hidden))}
+        chunks = isinstance(layer.module_for(adapters) if isinstance(layer, Swappable) else layer, TokenHead)
+        log_probs, entropy = layer(hidden, request=request) if chunks else request.from_output(layer(hidden))
+        return outputs | {"log_probs": log_probs} | ({} if entropy is None else {"entropy": entropy})
+
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def trained(self, rate: str | None = None) -> dict[str, nn.Parameter]:
+        """The trained parameters by name: all of them, or those of one rate."""
+        named = self.model.named_parameters()
+        return {name: value for name, value in named if value in self._rates and rate in (None, self._rates[value])}
+
+    def groups(self, weight_decay: float) -> list[Group]:
+        spared = (*self._embedding_paths, *(f"{name}." for name in self.host.heads))
+        members: dict[tuple[str, float], list[nn.Parameter]] = {}
+        for name, parameter in self.trained().items():
+            decays = len(shards.shape(parameter)) > 1 and not name.startswith(spared)
+            members.setdefault((self._rates[parameter], weight_decay if decays else 0.0), []).append(parameter)
+        return [Group(rate, decay, parameters) for (rate, decay), parameters in members.items()]
+
+    def _choose_trained(self) -> dict[Tensor, str]:
+        rates: dict[Tensor, str] = {}
+        if self.host.rate:
+            rates |= dict.fromkeys(self.model.parameters(), self.host.rate)
+        for name, adapter in self.host.adapters.items():
+            if adapter.rate:
+                rates |= dict.fromkeys(self.adapters.parameters(name).values(), adapter.rate)
+        for name, head in self.host.heads.items():
+            if head.rate:
+                rates |= dict.fromkeys(self.model.get_submodule(name).parameters(), head.rate)
+        for parameter in self.model.parameters():
+            parameter.requires_grad_(parameter in rates)
+            # ZeRO gathers several parameters in one buffer, so an engine has one dtype. It keeps fp32 masters itself.
+            if parameter.is_floating_point() and not shards.is_sharded(parameter):
+                parameter.data = parameter.data.to(DTYPES[self.host.dtype])
+        for name, adapter in self.host.adapters.items():
+            if adapter.new_token_ids:
+                self.adapters.train_only_new_rows(name, adapter)
+        return rates
+
+    @torch.no_grad()
+    def _make_head(self, name: str, spec: HeadSpec, seed: int) -> nn.Linear:
+        own = getattr(self.model, REWARD_HEAD) if self.host.classifier else self.model.get_output_embeddings()
+        width = own.in_features
+        if spec.saved:
+            source = spec.saved
+        elif spec.from_base:
+            source = {key: shards.read(parameter) for key, parameter in own.named_parameters()}
+        else:  # a value head starts smaller, since its noise goes straight into the advantages
+            deviation = (width + 1) ** (-0.5 if name == REWARD_HEAD else -1)
+            source = {"weight": deviation * torch.randn(1, width, generator=generator(seed, name))}
+        if source["weight"].shape[1] != width:
+            raise InputError(f"{self.host.key}: the saved score head does not fit {self.host.name}'s width of {width}.")
+        head = nn.Linear(width, 1, bias="bias" in source, device="meta" if own.weight.is_meta else "cpu")
+        for key, parameter in head.named_parameters():
+            parameter.copy_(source[key][spec.label : spec.label + 1])
+        return head

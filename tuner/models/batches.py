@@ -1,0 +1,81 @@
+"""Token sequences as a model's inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.data.examples import Tokens
+from tuner.models.attention import Segment, Segments
+
+MIN_SHARED = 16  # a shorter common start saves less than its mask costs
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`places[s][i]` is where token i of sequence s lies among the model's flattened hidden states."""
+
+    inputs: dict[str, Any]
+    places: list[list[int]]
+    sequences: Sequence[Tokens]
+    device: torch.device
+
+    def _tensor(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+    def before_targets(self) -> Tensor:
+        """The places that predict a target."""
+        pairs = zip(self.places, self.sequences, strict=True)
+        return self._tensor([at[i - 1] for at, tokens in pairs for i, wanted in enumerate(tokens.targets) if wanted])
+
+    def targets(self) -> Tensor:
+        pairs = (zip(tokens.ids, tokens.targets, strict=True) for tokens in self.sequences)
+        return self._tensor([token for pair in pairs for token, wanted in pair if wanted])
+
+    def last_tokens(self) -> Tensor:
+        return self._tensor([at[-1] for at in self.places])
+
+
+def end_to_end(sequences: Sequence[Tokens], device: torch.device) -> Batch:
+    """Lay sequences in one row. One that starts like an earlier one, as answers to one prompt do, reuses that start."""
+    ids: list[int] = []
+    positions: list[int] = []
+    places: list[list[int]] = []
+    segments = []
+    leader = 0
+    for index, tokens in enumerate(sequences):
+        shared = _common_start(sequences[leader].ids, tokens.ids[:-1]) if index else 0
+        if shared < max(MIN_SHARED, len(tokens.ids) // 8):
+            leader, shared = index, 0
+        own = tokens.ids[shared:]
+        places.append([*(places[leader][:shared] if shared else []), *range(len(ids), len(ids) + len(own))])
+        segments.append(Segment(len(own), leader, shared))
+        ids += own
+        positions += range(shared, len(tokens.ids))
+    inputs = {
+        "input_ids": torch.tensor([ids], device=device),
+        "position_ids": torch.tensor([positions], device=device),
+        "layout": Segments(segments),
+        "use_cache": False,
+    }
+    return Batch(inputs, places, sequences, device)
+
+
+def right_padded(sequences: Sequence[Tokens], device: torch.device, pad_id: int = 0) -> Batch:
+    """One row each. The mask comes from the lengths, so the pad id may be any token."""
+    width = max(len(tokens.ids) for tokens in sequences)
+    ids = [tokens.ids + [pad_id] * (width - len(tokens.ids)) for tokens in sequences]
+    lengths = torch.tensor([len(tokens.ids) for tokens in sequences], device=device)
+    inputs = {
+        "input_ids": torch.tensor(ids, device=device),
+        "attention_mask": (torch.arange(width, device=device) < lengths[:, None]).long(),
+    }
+    places = [list(range(row * width, row * width + len(tokens.ids))) for row, tokens in enumerate(sequences)]
+    return Batch(inputs, places, sequences, device)
+
+
+def _common_start(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

@@ -1,0 +1,263 @@
+"""Decide from a resolved recipe where each role lives. Roles share the policy's base whenever that is exact."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from tuner.data.chat import Chat, load_scorer_chat
+from tuner.errors import InputError
+from tuner.models import stored
+from tuner.models.config import is_classifier, load_config, with_rope_scaling
+from tuner.models.heads import REWARD_HEAD, VALUE_HEAD
+from tuner.models.loading import has_token_head
+from tuner.models.specs import AdapterSpec, Cast, HeadSpec, HostSpec, RoleSpec
+from tuner.models.stored import SavedAdapter
+from tuner.recipe.schema import Critic, Lora, Recipe, Reference, Reward, RopeScaling
+
+
+def cast_roles(recipe: Recipe, chat: Chat | None, shapes: bool = False) -> Cast:
+    """With no `chat`, vocabularies are not compared. `shapes` is as in `load_config`."""
+    casting = _Casting(recipe, chat, shapes)
+    casting.policy()
+    if needs_reference(recipe):
+        casting.reference()
+    if recipe.is_rl and recipe.reward.model:
+        casting.reward()
+    if recipe.stage == "ppo":
+        casting.critic()
+    return casting.cast
+
+
+def needs_reference(recipe: Recipe) -> bool:
+    if recipe.stage == "grpo":  # without a penalty, KL is still worth logging where it costs no memory
+        return bool(recipe.grpo.kl_coef) or recipe.uses_lora or recipe.reference != Reference()
+    if recipe.stage == "dpo":
+        return recipe.dpo.loss not in ("simpo", "orpo")
+    return recipe.stage in ("kto", "ppo")
+
+
+def saved_adapter(name: str, key: str) -> SavedAdapter:
+    adapter = SavedAdapter.at(name)
+    if adapter is None:
+        raise InputError(f"{key}: {name} has no {stored.ADAPTER_CONFIG}. A whole model goes in model.name_or_path.")
+    return adapter
+
+
+def recorded_rope(name: str) -> RopeScaling | None:
+    scaling = stored.record(name).get("rope_scaling")
+    return RopeScaling(**scaling) if scaling else None
+
+
+class _Casting:
+    def __init__(self, recipe: Recipe, chat: Chat | None, shapes: bool) -> None:
+        self.recipe, self.chat, self.shapes = recipe, chat, shapes
+        self.cast = Cast()
+        model = recipe.model
+        self.start = saved_adapter(model.adapter, "model.adapter") if model.adapter else None
+        self.base = HostSpec(
+            model.name_or_path,
+            with_rope_scaling(self._config(model.name_or_path, model.revision), model.rope_scaling),
+            model.dtype,
+            recipe.deepspeed,
+            "model.name_or_path",
+            revision=model.revision,
+            quantize=model.quantize is not None,
+            attention=model.attention,
+            trust_remote_code=model.trust_remote_code,
+            new_token_ids=chat.added_ids if chat else (),
+        )
+
+    def policy(self) -> None:
+        recipe, start = self.recipe, self.start
+        host = self.cast.hosts["policy"] = self._copy_of_base(classifier=recipe.stage == "reward")
+        if start:
+            self._warn_if_trained_otherwise(start)
+        if start and start.head and not host.classifier:
+            raise InputError(f"model.adapter: {start.name} is a reward model. It belongs in reward.model.")
+        if recipe.uses_lora:
+            lora = recipe.lora or Lora()
+            below = self._lay(host, start=start) if lora.new_adapter else ()
+            host.adapters["policy"] = AdapterSpec(
+                saved=None if lora.new_adapter else start,
+                lora=lora,
+                rate="policy",
+                dropout=lora.dropout if recipe.stage in ("sft", "reward") else 0.0,
+                below=below,
+                new_token_ids=host.new_token_ids,
+            )
+            adapters: tuple[str, ...] = (*below, "policy")
+        else:
+            host.rate, adapters = "policy", ()
+        if host.classifier:
+            self._require_token_head(host)
+            own = is_classifier(host.config) and host.config.num_labels == 1
+            host.heads[REWARD_HEAD] = HeadSpec(start.head if start else None, from_base=own, rate="policy")
+        elif is_classifier(host.config) or not (
+            host.trust_remote_code or type(host.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        ):
+            raise InputError(f"model.name_or_path: {host.name} is not a causal language model.")
+        self.cast.roles["policy"] = RoleSpec("policy", adapters, REWARD_HEAD if host.classifier else None)
+
+    def reference(self) -> None:
+        section = self.recipe.reference
+        if section.model is None:
+            place, host = self._place("reference", section, self._copy_of_base())
+            adapters = self._lay(host, start=self.start)
+        else:
+            self._require_vocabulary("reference.model", section.model)
+            adapter = SavedAdapter.at(section.model)
+            place, host = self._place("reference", section, self._base_of(section.model, adapter, "reference.model"))
+            adapters = self._lay(host, reference=adapter)
+        self.cast.roles["reference"] = RoleSpec(place, adapters)
+
+    def reward(self) -> None:
+        section = self.recipe.reward
+        own, adapters, head = self._scorer(section.model or "", "reward.model", section.base_adapter, section.label)
+        if head is None:
+            raise InputError(
+                f"reward.model: {section.model} has no trained score head. "
+                "Name a reward adapter or a sequence classifier, such as the final/ of a reward stage."
+            )
+        self.cast.reward_chat = self._chat_of(section.model or "")
+        shareable = bool(adapters["reward"]) and not own.own_pooling and self._speaks_policy(self.cast.reward_chat)
+        place, host = self._place("reward", section, own, shareable)
+        if not host.own_pooling:
+            host.heads[REWARD_HEAD] = head
+        name = None if host.own_pooling else REWARD_HEAD
+        self.cast.roles["reward"] = RoleSpec(place, self._lay(host, **adapters), name, head.label)
+
+    def critic(self) -> None:
+        section, reward = self.recipe.critic, self.recipe.reward
+        own, adapters, head = self._copy_of_base(classifier=True), {"start": self.start}, None
+        reward_fits = self._reward_can_be_critic()
+        if reward_fits and section.model in (None, reward.model):
+            own, adapters, head = self._scorer(reward.model or "", "reward.model", reward.base_adapter, reward.label)
+            self.cast.critic_from_reward = True
+        elif section.model:
+            self._require_vocabulary("critic.model", section.model)
+            own, adapters, head = self._scorer(section.model, "critic.model", None, None, "critic_start")
+        lora = section.lora
+        assert lora != "same"
+        shareable = lora is not None and not (head and head.from_base)
+        if shareable and self._shares_base(own) and (section.dtype or section.deepspeed):
+            raise InputError(
+                "critic.dtype and critic.deepspeed are for a critic with its own base, and this one shares the "
+                "policy's. Remove them, or set critic.lora to null or critic.model to another model."
+            )
+        place, host = self._place("critic", section, own, shareable)
+        if place == "critic":
+            self._require_token_head(host)
+        active = self._lay(host, **adapters)
+        if isinstance(lora, Lora):
+            host.adapters["critic"] = AdapterSpec(lora=lora, rate="critic", below=active)
+            active = (*active, "critic")
+        else:
+            host.rate, host.quantize = "critic", False
+        host.heads[VALUE_HEAD] = replace(head or HeadSpec(), rate="critic")
+        self.cast.roles["critic"] = RoleSpec(place, active, VALUE_HEAD)
+
+    def _reward_can_be_critic(self) -> bool:
+        role = self.cast.roles.get("reward")
+        return bool(role and role.head and self._speaks_policy(self.cast.reward_chat))
+
+    def _scorer(
+        self, name: str, key: str, below: str | None, label: int | str | None, adapter_name: str = "reward"
+    ) -> tuple[HostSpec, dict[str, SavedAdapter | None], HeadSpec | None]:
+        """A scoring model's base, adapters and head, however it was saved."""
+        adapter = SavedAdapter.at(name)
+        if below and not adapter:
+            raise InputError(f"reward.base_adapter: {name} is a whole model, which needs none. Remove the key.")
+        host = replace(self._base_of(name, adapter, key), classifier=True)
+        host.own_pooling = not has_token_head(host)
+        if adapter and host.own_pooling:
+            raise InputError(f"{key}: adapters load on decoder models only. Merge {name} into its base first.")
+        stock = is_classifier(host.config)
+        saved = adapter.head if adapter else None if stock else stored.value_head(name)
+        head = None
+        if saved or stock:
+            outputs = len(saved["weight"]) if saved else host.config.num_labels
+            head = HeadSpec(saved or None, from_base=not saved, label=_label_index(label, outputs, host.config, key))
+        lower = saved_adapter(below, "reward.base_adapter") if below else None
+        return host, {"reward_base": lower, adapter_name: adapter}, head
+
+    def _base_of(self, name: str, adapter: SavedAdapter | None, key: str) -> HostSpec:
+        """The base that a model is, or that an adapter was trained on."""
+        base, revision = (adapter.base, adapter.config.get("revision")) if adapter else (name, None)
+        if stored.same_model(base, self.base.name) and revision in (None, self.base.revision):
+            if adapter:
+                self._warn_if_trained_otherwise(adapter)
+            return self._copy_of_base()
+        try:
+            config = with_rope_scaling(self._config(base, revision), recorded_rope(name) if adapter else None)
+        except InputError as error:
+            origin = f"{name} was trained on {base!r} (see its {stored.ADAPTER_CONFIG}). " if adapter else ""
+            raise InputError(f"{key}: {origin}{error}") from None
+        trust = self.base.trust_remote_code
+        return HostSpec(base, config, self.base.dtype, self.base.deepspeed, key, revision, trust_remote_code=trust)
+
+    def _shares_base(self, host: HostSpec) -> bool:
+        return self.recipe.uses_lora and host.key == self.base.key
+
+    def _place(
+        self, role: str, section: Reference | Reward | Critic, own: HostSpec, shareable: bool = True
+    ) -> tuple[str, HostSpec]:
+        """Put a role on the policy's host if it can be, else on `own`."""
+        if shareable and self._shares_base(own) and not (section.dtype or section.deepspeed):
+            return "policy", self.cast.hosts["policy"]
+        own.dtype, own.deepspeed = section.dtype or own.dtype, section.deepspeed or own.deepspeed
+        if own.quantize and own.deepspeed and own.deepspeed.zero_stage == 3:
+            raise InputError(f"{role}.deepspeed: a 4-bit base cannot be sharded. Use zero_stage 2 or lower.")
+        self.cast.hosts[role] = own
+        return role, own
+
+    def _copy_of_base(self, classifier: bool = False) -> HostSpec:
+        return replace(self.base, classifier=classifier, adapters={}, heads={})
+
+    @staticmethod
+    def _lay(host: HostSpec, **adapters: SavedAdapter | None) -> tuple[str, ...]:
+        """Lay frozen adapters on a host, and return the names of those that exist."""
+        host.adapters |= {name: AdapterSpec(saved) for name, saved in adapters.items() if saved}
+        return tuple(name for name, saved in adapters.items() if saved)
+
+    def _config(self, name: str, revision: str | None) -> Any:
+        return load_config(name, revision, self.recipe.model.trust_remote_code, self.shapes)
+
+    def _chat_of(self, name: str) -> Chat | None:
+        if self.chat is None:
+            return None
+        adapter = SavedAdapter.at(name)
+        base, folder = (adapter.base, name) if adapter else (name, None)
+        return load_scorer_chat(base, folder, trust_remote_code=self.recipe.model.trust_remote_code)
+
+    def _speaks_policy(self, chat: Chat | None) -> bool:
+        return self.chat is None or chat is None or self.chat.same_vocabulary(chat)
+
+    def _require_vocabulary(self, key: str, name: str) -> None:
+        if not self._speaks_policy(self._chat_of(name)):
+            raise InputError(f"{key}: {name} has another vocabulary than the policy, whose token ids it must read.")
+
+    def _require_token_head(self, host: HostSpec) -> None:
+        if not has_token_head(host):
+            raise InputError(f"{host.key}: {host.name} cannot score each token. Name a decoder model.")
+
+    def _warn_if_trained_otherwise(self, adapter: SavedAdapter) -> None:
+        if adapter.base and not stored.same_model(adapter.base, self.base.name):
+            self.cast.warnings.append(f"{adapter.name} was trained on {adapter.base}, not on {self.base.name}.")
+        scaling, ours = recorded_rope(adapter.name), self.recipe.model.rope_scaling
+        if scaling != ours:
+            self.cast.warnings.append(
+                f"{adapter.name} was trained with rope scaling {scaling or 'off'}, and now runs with {ours or 'off'}."
+            )
+
+
+def _label_index(label: int | str | None, outputs: int, config: Any, key: str) -> int:
+    names = [str(config.id2label.get(index, index)) for index in range(outputs)]
+    if label is None and outputs == 1:
+        return 0
+    if isinstance(label, int) and 0 <= label < outputs:
+        return label
+    if str(label).lower() in (lowered := [name.lower() for name in names]):
+        return lowered.index(str(label).lower())
+    advice = "Set reward.label to the one that means good." if key == "reward.model" else "A critic has one."
+    raise InputError(f"{key}: the model's outputs are {', '.join(names)}. {advice}")

@@ -1,0 +1,71 @@
+"""A model's config, and the changes that a recipe makes to it."""
+
+import copy
+import re
+from typing import Any
+
+from transformers import AutoConfig
+
+from tuner.errors import InputError
+from tuner.models import stored
+from tuner.recipe.model_config import shipped_shape
+from tuner.recipe.schema import RopeScaling
+
+_RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter")
+
+
+def load_config(name: str, revision: str | None = None, trust_remote_code: bool = False, shapes: bool = False) -> Any:
+    """With `shapes`, a model that cannot be reached may be described by the shape that ships with tuner."""
+    if stored.find(name, "config.json", revision=revision) is None:
+        if shapes and (shape := shipped_shape(name)):
+            return AutoConfig.for_model(**shape)
+        if stored.find(name, stored.ADAPTER_CONFIG, revision=revision):
+            raise InputError(f"{name} is an adapter. Put it in model.adapter, and its base in model.name_or_path.")
+        raise InputError(
+            f"{name}: no config.json there. Check the folder or hub id and the network; "
+            "for a gated model, accept its licence and run `hf auth login`."
+        )
+    try:
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{name}: {reason} If it needs its own code, set model.trust_remote_code.") from None
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config, "max_position_embeddings", None)
+
+
+def unscaled_context(config: Any, kind: str) -> int:
+    """The context before any rope scaling of this kind, which a new one replaces."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    current = rope.get("rope_type")
+    if current is None or getattr(config, "alibi", False):
+        raise InputError(f"model.rope_scaling: {config.model_type} has no rotary positions to scale. Remove the key.")
+    if current not in ("default", kind):
+        raise InputError(f"model.rope_scaling: the model already has {current} scaling. Remove the key.")
+    return round(config.max_position_embeddings / (rope["factor"] if current == kind else 1))
+
+
+def with_rope_scaling(config: Any, scaling: RopeScaling | None) -> Any:
+    config = copy.deepcopy(config)
+    if scaling is not None:
+        context, factor = unscaled_context(config, scaling.type), float(scaling.factor or 1)
+        config.rope_parameters = config.rope_parameters | {"rope_type": scaling.type, "factor": factor}
+        if scaling.type == "yarn":
+            config.rope_parameters["original_max_position_embeddings"] = context
+        config.max_position_embeddings = round(context * factor)
+    return config
+
+
+def without_dropout(config: Any) -> Any:
+    """Dropout would tie the numbers to the batch layout. Eval mode is no cure: it also turns checkpointing off."""
+    config = copy.deepcopy(config)
+    for name, value in config.to_dict().items():
+        if _RANDOM.search(name) and isinstance(value, float):
+            setattr(config, name, 0.0)
+    return config

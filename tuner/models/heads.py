@@ -1,0 +1,63 @@
+"""The layers on top of a model's hidden states: token log-probs and scalar scores."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from trl.kernels import ChunkedLogProbFunction
+
+from tuner.distributed import world
+
+REWARD_HEAD = "score"  # as in transformers' sequence classifiers
+VALUE_HEAD = "value_head"
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its head's output to get logits."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> "LogitRule":
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, output: Tensor) -> Tensor:
+        logits = output.float() if self.scale == 1 else output.float() * self.scale
+        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+
+@dataclass(frozen=True)
+class LogProbs:
+    """Ask for the fp32 log-probs of `targets` and, on request, the entropy at each of them."""
+
+    targets: Tensor
+    temperature: float
+    rule: LogitRule
+    entropy: bool
+
+    def in_chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        chunk = 8192 if world.on_gpu() else 1024  # of the vocabulary; on a CPU, a tile should fit the cache
+        extras = ("entropy",) if self.entropy else ()
+        log_probs, entropy, *_ = ChunkedLogProbFunction.apply(
+            hidden, weight, bias, self.targets, self.temperature, chunk, self.rule.cap, self.rule.scale, extras
+        )
+        return log_probs, None if entropy is None else entropy.detach()
+
+    def from_output(self, output: Tensor) -> tuple[Tensor, Tensor | None]:
+        every = (self.rule(output) / self.temperature).log_softmax(dim=-1)
+        entropy = -(every.exp() * every).sum(dim=-1).detach() if self.entropy else None
+        return every.gather(-1, self.targets[:, None]).squeeze(-1), entropy
+
+
+class TokenHead(nn.Linear):
+    """An output layer that can give log-probs without ever holding all the logits.
+
+    That happens inside `forward` because ZeRO-3 gathers a module's weight only around its forward and backward.
+    """
+
+    def forward(self, hidden: Tensor, request: LogProbs | None = None) -> Any:  # type: ignore[override]
+        return super().forward(hidden) if request is None else request.in_chunks(hidden, self.weight, self.bias)

@@ -1,0 +1,107 @@
+"""Every reach into the private parts of transformers and peft, each with its reason. tests/models/ covers them."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+from unittest.mock import patch
+
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel, modeling_utils
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.integrations import deepspeed as integration
+
+from tuner.distributed import shards, world
+from tuner.distributed.internals import start_deepspeed
+
+
+def activate(layer: Any, adapters: list[str]) -> None:
+    """peft's `set_adapter` also flips `requires_grad`, after which ZeRO-3 drops the other roles' gradients."""
+    layer._active_adapter = adapters
+
+
+def attention_of(model: Any) -> str:
+    return model.config._attn_implementation
+
+
+def takes_any_attention(model_class: Any) -> bool:
+    """Whether the class hands plain SDPA attention to a registered function."""
+    return bool(model_class.is_backend_compatible() and model_class._supports_sdpa)
+
+
+def as_published(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo what loading did to names and shapes, such as fusing experts. `save_pretrained` needs the whole model."""
+    with patch.object(model, "_weight_conversions", None, create=True):
+        return revert_weight_conversion(model, tensors)
+
+
+@contextmanager
+def loading_into_shards(config: dict[str, Any] | None) -> Iterator[None]:
+    """Make `from_pretrained` and resizing shard one model, if `config` is for ZeRO-3.
+
+    transformers keeps that switch in one global. Its own sharded load has rank 0 map every weight file at once, and
+    reports neither unexpected nor misshapen tensors; `_load_by_layer` replaces that one step.
+    """
+    if config is None or config["zero_optimization"]["stage"] != 3:
+        yield
+        return
+    start_deepspeed()
+    switch = integration.HfDeepSpeedConfig(config)  # on for as long as it lives
+    try:
+        with patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(_load_by_layer)):
+            yield
+    finally:
+        del switch
+        integration.unset_hf_deepspeed_config()
+
+
+def _load_by_layer(model: Any, _: None, files: list[str], load_config: Any, *__: Any, **___: Any) -> tuple[Any, None]:
+    headers, readers = open_weights(files)
+    expected = {name: shards.shape(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+    missing, unexpected, misshapen, errors = set(expected), set(), set(), []
+    for _layer, group in groupby(sorted(headers, key=lambda name: (_layer_of(name), name)), key=_layer_of):
+        names = list(group)
+        own = {name: name if name in expected else f"{model.base_model_prefix}.{name}" for name in names}
+        wrong = [name for name in names if expected.get(own[name], headers[name].shape) != headers[name].shape]
+        misshapen |= {(own[name], headers[name].shape, expected[own[name]]) for name in wrong}
+        missing -= {own[name] for name in wrong}
+        part = {name: readers[name]() if world.is_leader() else headers[name] for name in names if name not in wrong}
+        failed, untouched = integration._load_state_dict_into_zero3_model(model, part, load_config)
+        if len(untouched) == len(expected):
+            unexpected |= set(part)
+        missing &= untouched
+        errors += failed
+    info = modeling_utils.LoadStateDictInfo(
+        missing_keys=missing,
+        unexpected_keys=unexpected,
+        mismatched_keys=misshapen,
+        error_msgs=world.broadcast(errors),
+        conversion_errors={},
+        skipped_pp_keys=set(),
+    )
+    return info, None
+
+
+def _layer_of(name: str) -> str:
+    """Tensors that loading may fuse belong to one numbered layer."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered.group() if numbered else name
+
+
+def open_weights(files: list[str]) -> tuple[dict[str, Tensor], dict[str, Callable[[], Tensor]]]:
+    """Return each tensor's shape, as a meta tensor, and a function that reads it."""
+    headers, readers = {}, {}
+    for file in files:
+        for name, header in modeling_utils.load_state_dict(file, map_location="meta").items():
+            headers[name], readers[name] = header, partial(_read_tensor, file, name)
+    return headers, readers
+
+
+def _read_tensor(file: str, name: str) -> Tensor:
+    if not file.endswith(".safetensors"):
+        return modeling_utils.load_state_dict(file)[name]
+    with safe_open(file, framework="pt") as weights:
+        return weights.get_tensor(name)

@@ -1,0 +1,160 @@
+"""Load a base model, straight into shards under ZeRO-3, or build its empty skeleton."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+)
+
+from tuner.distributed import shards, world
+from tuner.errors import InputError
+from tuner.models import internals
+from tuner.models.attention import UNPADDED, supports_unpadded
+from tuner.models.config import without_dropout
+from tuner.models.heads import REWARD_HEAD
+from tuner.models.specs import HostSpec
+from tuner.seeds import derive
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def generator(seed: int, name: str) -> torch.Generator:
+    """New weights are drawn on the CPU from the seed and their name, so every layout starts from the same ones."""
+    return torch.Generator().manual_seed(derive(seed, "weights", name))
+
+
+def load_base(host: HostSpec, engine_config: dict[str, Any] | None, seed: int) -> Any:
+    config = _config(host)
+    options = {"dtype": DTYPES[host.dtype], "attn_implementation": _attention(host), "revision": host.revision}
+    if host.quantize:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=DTYPES[host.dtype],
+        )
+    if not (engine_config and engine_config["zero_optimization"]["stage"] == 3):
+        options["device_map"] = {"": world.device()}
+    if host.classifier and not host.own_pooling:  # DeepSpeed-Chat's name for the trunk, and its earlier spelling
+        prefix = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].base_model_prefix
+        options["key_mapping"] = {r"^rwtranr?sformer\.": f"{prefix}."}
+    with internals.loading_into_shards(engine_config):
+        try:
+            model, report = _auto_class(host).from_pretrained(
+                host.name,
+                config=config,
+                trust_remote_code=host.trust_remote_code,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **options,
+            )
+        except OSError as error:
+            raise InputError(f"{host.key}: the weights of {host.name} cannot be read: {error}") from None
+        _check_report(host, report)
+        size = _grow_vocabulary(model, host)
+    _draw_rows(model, [*range(size, model.config.vocab_size), *host.new_token_ids], seed)
+    return model
+
+
+def skeleton(host: HostSpec) -> Any:
+    """The model on the meta device: every name and shape, and no memory."""
+    try:
+        with torch.device("meta"):
+            model = _auto_class(host).from_config(
+                _config(host),
+                dtype=DTYPES[host.dtype],
+                attn_implementation=_attention(host),
+                trust_remote_code=host.trust_remote_code,
+            )
+            _grow_vocabulary(model, host)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"{host.key}: {host.name} cannot be built: {str(error).splitlines()[0]}") from None
+    return model
+
+
+def has_token_head(host: HostSpec) -> bool:
+    """Whether the model's classifier is one linear layer over each token, as for decoders."""
+    if type(host.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return False
+    with torch.device("meta"):
+        model = AutoModelForSequenceClassification.from_config(without_dropout(host.config))
+    return isinstance(getattr(model, REWARD_HEAD, None), nn.Linear)
+
+
+def embeddings(model: Any) -> dict[str, nn.Module]:
+    """The modules that have a row per token, by path."""
+    wanted = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {name: module for name, module in model.named_modules() if any(module is other for other in wanted)}
+
+
+def _auto_class(host: HostSpec) -> Any:
+    return AutoModelForSequenceClassification if host.classifier else AutoModelForCausalLM
+
+
+def _keeps_own_head(host: HostSpec) -> bool:
+    return host.own_pooling or any(head.from_base for head in host.heads.values())
+
+
+def _config(host: HostSpec) -> Any:
+    config = without_dropout(host.config)
+    if host.classifier and not _keeps_own_head(host):
+        config.num_labels = 1
+    return config
+
+
+def _attention(host: HostSpec) -> str | None:
+    if host.attention != "auto":
+        return host.attention
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(host.config), None)
+    is_stock_decoder = model_class and not host.own_pooling and not host.trust_remote_code
+    return UNPADDED if is_stock_decoder and supports_unpadded(model_class, host.config) else None
+
+
+def _check_report(host: HostSpec, report: dict[str, Any]) -> None:
+    """transformers would fill in what is missing at random, and go on."""
+    absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    if not _keeps_own_head(host):
+        absent = {name for name in absent if not name.startswith(f"{REWARD_HEAD}.")}
+    layers = host.config.num_hidden_layers
+    numbers = ((re.search(r"\.(\d+)\.", name), name) for name in report["unexpected_keys"])
+    surplus = [name for number, name in numbers if number and int(number.group(1)) >= layers]
+    if absent or surplus:
+        names = ", ".join(sorted(absent or surplus)[:5])
+        found = f"lack, or have another shape for, {names}" if absent else f"have more layers than {layers}: {names}"
+        raise InputError(f"{host.key}: the weights of {host.name} do not match its config.json. They {found}.")
+
+
+def _grow_vocabulary(model: Any, host: HostSpec) -> int:
+    """Make room for added tokens and for saved adapters' embeddings. Return the size before."""
+    size = model.config.vocab_size
+    saved = [adapter.saved.weights for adapter in host.adapters.values() if adapter.saved]
+    rows = [
+        len(weights[key]) for weights in saved for name in embeddings(model) if (key := f"{name}.weight") in weights
+    ]
+    needed = max([size, *rows, *(token + 1 for token in host.new_token_ids)])
+    if needed > size:
+        model.resize_token_embeddings(needed, mean_resizing=False)
+    return size
+
+
+@torch.no_grad()
+def _draw_rows(model: Any, rows: list[int], seed: int) -> None:
+    """Start new tokens near the mean of the others, where they disturb the model least."""
+    if not rows:
+        return
+    rows = sorted(set(rows))
+    for name, module in embeddings(model).items():
+        with shards.whole(module.parameters(), write=True):
+            weight: Tensor = module.get_parameter("weight")
+            spread, mean = torch.std_mean(weight[: rows[0]].float().cpu(), dim=0)
+            noise = torch.randn(len(rows), len(mean), generator=generator(seed, name))
+            weight[rows] = (mean + 0.1 * spread * noise).to(weight)
+            if (bias := getattr(module, "bias", None)) is not None:
+                bias[rows] = bias[: rows[0]].mean()

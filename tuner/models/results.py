@@ -1,0 +1,140 @@
+"""Write the trained model so that stock transformers and peft load it, with nothing else applied first."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tuner import __version__
+from tuner.data.chat import Chat
+from tuner.distributed import shards, world
+from tuner.models import internals, stored
+from tuner.models.card import model_card
+from tuner.models.loading import DTYPES
+from tuner.models.roles import Role
+from tuner.recipe.schema import Recipe
+from tuner.runs.files import write_json
+from tuner.runs.tensors import Piece, write_shards
+
+Reader = Callable[[nn.Parameter], Tensor]  # a trained parameter's whole fp32 value; all ranks call it together
+
+
+def write_result(
+    folder: Path, role: Role, recipe: Recipe, chat: Chat, read: Reader, weight_map: dict[str, str] | None = None
+) -> None:
+    """All ranks call this. With full weights, `weight_map` points to files in `folder` that already hold them."""
+    if role.spec.adapters:
+        _write_adapter(folder, role, read)
+    else:
+        _write_model(folder, role, read, weight_map)
+    if world.is_leader():
+        chat.save(folder)
+        model = recipe.model
+        record = {
+            "tuner_version": __version__,
+            "stage": recipe.stage,
+            "base": model.name_or_path,
+            "revision": model.revision,
+            "adapter": bool(role.spec.adapters),
+            "rope_scaling": model.rope_scaling.model_dump() if model.rope_scaling else None,
+            "resized": role.backbone.model.config.vocab_size != role.backbone.host.config.vocab_size,
+            "whole_modules": sorted(role.backbone.adapters.swapped),
+        }
+        write_json(folder / stored.RECORD, record)
+        (folder / "README.md").write_text(model_card(record), encoding="utf-8")
+
+
+def _write_model(folder: Path, role: Role, read: Reader, weight_map: dict[str, str] | None) -> None:
+    host, model = role.backbone.host, role.backbone.model
+    dtype = DTYPES[host.dtype]
+    if weight_map is None:
+        pieces = [
+            Piece(name, shards.shape(parameter).numel() * dtype.itemsize, partial(_cast, read, parameter, dtype))
+            for name, parameter in role.backbone.trained().items()
+        ]
+        weight_map = write_shards(folder, "model", pieces, convert=partial(internals.as_published, model))
+    if world.is_leader():
+        size = sum((folder / file).stat().st_size for file in set(weight_map.values()))
+        write_json(
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map}
+        )
+        config = copy.deepcopy(host.config)
+        config.architectures, config.dtype = [type(model).__name__], dtype
+        config.vocab_size = model.config.vocab_size
+        if host.classifier:
+            config.num_labels = 1
+        config.save_pretrained(folder)
+
+
+def _cast(read: Reader, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
+    return read(parameter).to(dtype)
+
+
+def _write_adapter(folder: Path, role: Role, read: Reader) -> None:
+    backbone, host = role.backbone, role.backbone.host
+    stack = {}
+    for name in role.spec.adapters:
+        spec, parameters = host.adapters[name], backbone.adapters.parameters(name)
+        frozen = not spec.rate
+        stack[name] = {key: (shards.read if frozen else read)(value).float().cpu() for key, value in parameters.items()}
+    heads = backbone.model.get_submodule(role.spec.head).named_parameters(role.spec.head) if role.spec.head else []
+    head = {key: read(parameter).cpu() for key, parameter in heads}
+    if not world.is_leader():
+        return
+    tensors, rank, alpha = _as_one_adapter(stack, backbone.adapters.layers)
+    whole = {key.rpartition(".")[0] for key in tensors if ".lora_" not in key}
+    layers = {key.partition(".lora_")[0] for key in tensors if ".lora_" in key}
+    LoraConfig(
+        task_type="SEQ_CLS" if host.classifier else "CAUSAL_LM",
+        base_model_name_or_path=host.name,
+        revision=host.revision,
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=host.adapters["policy"].dropout,
+        target_modules=backbone.adapters.shortest_names(layers),
+        modules_to_save=[*backbone.adapters.shortest_names(whole), *filter(None, [role.spec.head])] or None,
+        fan_in_fan_out=all(isinstance(backbone.adapters.layers[path].base_layer, Conv1D) for path in layers),
+        inference_mode=True,
+    ).save_pretrained(str(folder))
+    named = {stored.ADAPTER_PREFIX + key: value.contiguous() for key, value in (tensors | head).items()}
+    save_file(named, folder / stored.ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def _as_one_adapter(
+    stack: dict[str, dict[str, Tensor]], layers: dict[str, Any]
+) -> tuple[dict[str, Tensor], int, float]:
+    """Return the tensors, rank and alpha of one adapter that does exactly what the stack does.
+
+    A sum of low-rank products is one product: the As go below each other and the scaled Bs side by side. Layers of a
+    lower rank are filled up with zeros, since servers expect one rank for all.
+    """
+    tensors: dict[str, Tensor] = {}
+    factors: dict[str, list[tuple[Tensor, Tensor, float]]] = {}
+    for name, weights in stack.items():
+        for key, value in weights.items():
+            path, is_lora, part = key.partition(".lora_")
+            if not is_lora:
+                tensors[key] = value
+            elif "A" in part:
+                factors.setdefault(key, []).append((value, weights[_key_of_b(key)], layers[path].scaling[name]))
+    rank = max(sum(len(a) for a, _, _ in parts) for parts in factors.values())
+    scales = {scale for parts in factors.values() for _, _, scale in parts}
+    common = scales.pop() if len(scales) == 1 else 1.0
+    for key, parts in factors.items():
+        down = torch.cat([a for a, _, _ in parts])
+        up = torch.cat([b * (scale / common) for _, b, scale in parts], dim=1)
+        tensors[key] = nn.functional.pad(down, (0, 0, 0, rank - len(down)))
+        tensors[_key_of_b(key)] = nn.functional.pad(up, (0, rank - len(down)))
+    alpha = common * rank
+    return tensors, rank, int(alpha) if float(alpha).is_integer() else alpha
+
+
+def _key_of_b(key: str) -> str:
+    return key.replace(".lora_A", ".lora_B").replace(".lora_embedding_A", ".lora_embedding_B")

@@ -1,0 +1,148 @@
+"""The loaded models, as stages use them: a policy, a reference, a reward model and a critic."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.data.examples import Tokens
+from tuner.distributed import world
+from tuner.distributed.config import build_config
+from tuner.distributed.engine import Engine
+from tuner.distributed.zero import make_engine
+from tuner.errors import InputError
+from tuner.models.backbone import Backbone
+from tuner.models.batches import Batch, end_to_end, right_padded
+from tuner.models.heads import LogProbs
+from tuner.models.loading import load_base
+from tuner.models.specs import Cast, HostSpec, RoleSpec
+from tuner.recipe.schema import Recipe
+
+FILLER = Tokens.answer([1], [1])  # what a rank with no rows left runs, to stay in step with the others
+
+
+@dataclass(frozen=True)
+class Role:
+    """A base under some of its adapters. Results are fp32; per-token ones come one sequence after another."""
+
+    engine: Engine
+    backbone: Backbone
+    spec: RoleSpec
+
+    def __call__(self, inputs: dict[str, Any], places: Tensor | None, **options: Any) -> dict[str, Tensor]:
+        return self.engine(adapters=self.spec.adapters, inputs=inputs, places=places, head=self.spec.head, **options)
+
+    def batch(self, sequences: Sequence[Tokens]) -> Batch:
+        if self.backbone.unpadded:
+            return end_to_end(sequences, world.device())
+        if self.backbone.host.own_pooling:
+            return right_padded(sequences, world.device(), self.backbone.host.config.pad_token_id or 0)
+        batch = right_padded(sequences, world.device())
+        batch.inputs["use_cache"] = False
+        return batch
+
+    def predict(self, batch: Batch, temperature: float = 1.0, entropy: bool = False) -> dict[str, Tensor]:
+        request = LogProbs(batch.targets(), temperature, self.backbone.rule, entropy)
+        return self(batch.inputs, batch.before_targets(), request=request)
+
+    def log_probs(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
+        """The log-prob of each target."""
+        return self.predict(self.batch(sequences), temperature)["log_probs"]
+
+    def values(self, sequences: Sequence[Tokens]) -> Tensor:
+        """The head's output just before each target."""
+        batch = self.batch(sequences)
+        return self(batch.inputs, batch.before_targets())["scores"]
+
+    def scores(self, sequences: Sequence[Tokens]) -> Tensor:
+        """The head's output at each sequence's last token."""
+        batch = self.batch(sequences)
+        if self.backbone.host.own_pooling:
+            return self(batch.inputs, None)["logits"][:, self.spec.label].float()
+        return self(batch.inputs, batch.last_tokens())["scores"]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.backbone.training
+        self.backbone.eval()
+        try:
+            yield
+        finally:
+            self.backbone.train(was_training)
+
+    def any_loss(self) -> Tensor:
+        return (self.values if self.spec.head else self.log_probs)([FILLER]).sum()
+
+
+class Ensemble:
+    """Loads each host of a cast when one of its roles is first asked for."""
+
+    def __init__(self, cast: Cast, recipe: Recipe) -> None:
+        self.cast = cast
+        self._recipe = recipe
+        self._engines: dict[str, Engine] = {}
+
+    def __getitem__(self, name: str) -> Role:
+        spec = self.cast.roles[name]
+        is_new = spec.host not in self._engines
+        if is_new:
+            self._engines[spec.host] = self._load(self.cast.hosts[spec.host])
+        engine = self._engines[spec.host]
+        assert isinstance(engine.module, Backbone)
+        role = Role(engine, engine.module, spec)
+        if is_new and not role.backbone.host.classifier:
+            _check_logits(role)
+        return role
+
+    def get(self, name: str) -> Role | None:
+        return self[name] if name in self.cast.roles else None
+
+    def trained(self) -> dict[str, Role]:
+        """For each host that trains, the role that it is named for."""
+        return {name: self[name] for name, host in self.cast.hosts.items() if host.trains}
+
+    def engines(self) -> list[Engine]:
+        return list(self._engines.values())
+
+    def release(self, name: str) -> None:
+        """Free a role's base, if it has one of its own."""
+        if name in self._engines:
+            self._engines.pop(name).close()
+            if world.on_gpu():
+                torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        for name in reversed(list(self._engines)):
+            self.release(name)
+
+    def _load(self, host: HostSpec) -> Engine:
+        train, seed = self._recipe.train, self._recipe.seed
+        config = engine_config(host, self._recipe, world.size())
+        backbone = Backbone(load_base(host, config, seed), host, seed)
+        if host.trains and train.gradient_checkpointing:
+            backbone.model.activation_checkpointing_enable({"use_reentrant": False})
+        backbone.train(host.trains)
+        return make_engine(backbone, backbone.groups(train.weight_decay), train, config, backbone.layers())
+
+
+def engine_config(host: HostSpec, recipe: Recipe, world_size: int) -> dict[str, Any] | None:
+    if host.deepspeed is None:
+        return None
+    train = recipe.train if host.trains else None
+    hidden_size = host.config.hidden_size
+    return build_config(host.deepspeed, dtype=host.dtype, train=train, world_size=world_size, hidden_size=hidden_size)
+
+
+@torch.no_grad()
+def _check_logits(role: Role) -> None:
+    """Catch an architecture that does more to its logits than LogitRule knows, or leaks between sequences."""
+    pair, alone = role.batch([Tokens.answer([2], [3]), FILLER]), role.batch([FILLER])
+    ours, stock = role(pair.inputs, pair.last_tokens())["logits"][1], role(alone.inputs, None)["logits"][0, -1]
+    if (ours - stock).abs().max() > 0.05 * stock.abs().max():
+        host = role.backbone.host
+        raise InputError(
+            f"{host.key}: tuner gets other logits than transformers for {host.config.model_type} models. Try model.attention=eager."
+        )

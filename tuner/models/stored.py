@@ -1,0 +1,170 @@
+"""What a model's name points to: its config, an adapter, a score head. Nothing here loads a base model's weights."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers.utils import cached_file
+
+from tuner.errors import InputError
+from tuner.models import internals
+from tuner.runs.checkpoint import Checkpoint
+
+RECORD = "tuner.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_PREFIX = "base_model.model."
+
+# transformers' and peft's classifiers; TRL's and LLaMA-Factory's value heads; DeepSpeed-Chat's.
+_HEAD_KEY = re.compile(r"(?:score|v_head\.summary|v_head)\.(weight|bias)")
+# peft options that change more than "add scale x B x A", which is all that can be stacked, split and merged here.
+_PLAIN_LORA = {"bias": "none", "use_dora": False, "lora_bias": False, "target_parameters": None}
+_PLAIN_LORA |= {"layer_replication": None, "trainable_token_indices": None, "alora_invocation_tokens": None}
+
+Head = dict[str, Tensor]  # "weight", and perhaps "bias"
+
+
+def find(name: str, *filenames: str, revision: str | None = None) -> Path | None:
+    """Return the first of these files that a folder or hub repository has."""
+    for filename in filenames:
+        try:
+            found = cached_file(name, filename, revision=revision, local_files_only=Path(name).exists())
+        except (OSError, ValueError):
+            continue
+        if found:
+            return Path(found)
+    return None
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text(encoding="utf-8")) if path else {}
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON ({error}). Restore the file.") from None
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, RuntimeError, EOFError) as error:
+        raise InputError(f"{path}: the file is damaged ({error}). Restore it.") from None
+
+
+def record(name: str) -> dict[str, Any]:
+    """What tuner noted beside a result that it wrote; empty for others' models."""
+    return read_json(Path(name, RECORD)) if Path(name, RECORD).is_file() else {}
+
+
+def check_whole(name: str) -> None:
+    """Find damage in a checkpoint or result of ours before it is trained on."""
+    if Checkpoint.is_at(Path(name)):
+        Checkpoint(Path(name)).verify()
+
+
+def same_model(one: str, other: str) -> bool:
+    return one == other or (Path(one).exists() and Path(one).resolve() == Path(other).resolve())
+
+
+def fingerprint(name: str, revision: str | None = None) -> str:
+    """Tell a model's weights from others, by its commit or by samples of its files. Moving a folder changes nothing."""
+    if not Path(name).is_dir():
+        config = find(name, "config.json", ADAPTER_CONFIG, revision=revision)
+        return f"{name}@{config.parent.name if config else revision}"
+    digest = hashlib.sha256()
+    for path in sorted(Path(name).iterdir()):
+        if path.suffix in (".safetensors", ".bin") or path.name in ("config.json", ADAPTER_CONFIG):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // 256, 2**16)):
+                    file.seek(offset)
+                    digest.update(file.read(2**16))
+    return digest.hexdigest()
+
+
+def _head_in(tensors: dict[str, Tensor]) -> Head:
+    matches = ((_HEAD_KEY.fullmatch(name), tensor) for name, tensor in tensors.items())
+    return {match.group(1): tensor for match, tensor in matches if match}
+
+
+def _head_beside(name: str) -> Head:
+    path = find(name, "value_head.safetensors", "value_head.bin")
+    return _head_in(read_tensors(path)) if path else {}
+
+
+def value_head(name: str) -> Head:
+    """The score head of a whole model that is not a stock classifier, or nothing."""
+    if head := _head_beside(name):
+        return head
+    index = read_json(find(name, "model.safetensors.index.json", "pytorch_model.bin.index.json"))
+    files = {file for key, file in index.get("weight_map", {}).items() if _HEAD_KEY.fullmatch(key)}
+    paths = [find(name, file) for file in files] if index else [find(name, "model.safetensors", "pytorch_model.bin")]
+    _, readers = internals.open_weights([str(path) for path in paths if path])
+    return _head_in({key: read() for key, read in readers.items() if _HEAD_KEY.fullmatch(key)})
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    name: str
+    config: dict[str, Any]
+
+    @classmethod
+    def at(cls, name: str) -> "SavedAdapter | None":
+        """Return the adapter in a folder or hub repository, if that holds one."""
+        config = read_json(find(name, ADAPTER_CONFIG))
+        if not config:
+            return None
+        unsupported = [key for key, plain in _PLAIN_LORA.items() if (config.get(key) or plain) != plain]
+        if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+            unsupported.append("init_lora_weights")
+        if config.get("peft_type") != "LORA":
+            unsupported = ["peft_type"]
+        if unsupported:
+            found = ", ".join(f"{key}={config.get(key)}" for key in unsupported)
+            raise InputError(f"{name}: only plain LoRA adapters load here, not {found}. Merge it into its base first.")
+        return cls(name, config)
+
+    @property
+    def base(self) -> str:
+        return self.config.get("base_model_name_or_path") or ""
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        path = find(self.name, ADAPTER_WEIGHTS, "adapter_model.bin")
+        if path is None:
+            raise InputError(f"{self.name}: it has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}. Restore that file.")
+        tensors = read_tensors(path)
+        if strays := [key for key in tensors if not key.startswith(ADAPTER_PREFIX) and not _HEAD_KEY.fullmatch(key)]:
+            raise unmatched_keys(self.name, strays, [])
+        return {key.removeprefix(ADAPTER_PREFIX): tensor for key, tensor in tensors.items()}
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """Its tensors by module path, without the score head. peft's copies of untouched embeddings are left out."""
+        return {
+            key: tensor
+            for key, tensor in self._tensors.items()
+            if not _HEAD_KEY.fullmatch(key) and ".base_layer." not in key
+        }
+
+    @cached_property
+    def head(self) -> Head:
+        return _head_in(self._tensors) or _head_beside(self.name)
+
+
+def unmatched_keys(name: str, strays: list[str], absent: list[str]) -> InputError:
+    def some(keys: list[str]) -> str:
+        return ", ".join(sorted(keys)[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")
+
+    found = [f"it has keys that match nothing in the model: {some(strays)}"] if strays else []
+    found += [f"it lacks {some(absent)}"] if absent else []
+    return InputError(f"{name}: {'; '.join(found)}. Check that it belongs to this base, and the keys' prefixes.")

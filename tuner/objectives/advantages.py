@@ -1,0 +1,72 @@
+"""From scores to advantages."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def token_rewards(log_ratio: Tensor, score: float, kl_coef: float) -> Tensor:
+    """One response's rewards: the KL penalty on every token, and the score on the last."""
+    rewards = -kl_coef * log_ratio
+    rewards[-1] += score
+    return rewards
+
+
+def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
+    """One response's generalised advantage estimates. `values[t]` is the value before token t; after the end it is 0."""
+    advantages = []
+    advantage = next_value = 0.0
+    for reward, value in zip(reversed(rewards.tolist()), reversed(values.tolist()), strict=True):
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
+    return torch.tensor(advantages[::-1], dtype=torch.float32)
+
+
+def whiten(advantages: list[Tensor]) -> list[Tensor]:
+    """Bring the tokens of a whole rollout to mean 0 and variance 1."""
+    variance, mean = torch.var_mean(torch.cat(advantages), correction=0)
+    return [(advantage - mean) * torch.rsqrt(variance + 1e-8) for advantage in advantages]
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> float:
+    spread = returns.var(correction=0).item()
+    return 1 - (returns - values).var(correction=0).item() / spread if spread > 0 else 0.0
+
+
+def group_advantages(scores: Tensor, kind: str) -> Tensor:
+    """Compare each response with its group. `scores` is [prompts, group size]."""
+    centred = scores - scores.mean(dim=1, keepdim=True)
+    if kind == "grpo":
+        return centred / (scores.std(dim=1, keepdim=True) + 1e-4)
+    if kind == "rloo":
+        return centred * scores.shape[1] / (scores.shape[1] - 1)
+    return centred
+
+
+@dataclass
+class ScoreScale:
+    """What PPO remembers about scores: the first rollout's mean, and running moments of all of them."""
+
+    first_mean: float = 0.0
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # the sum of squared distances from the mean
+
+    def observe(self, scores: list[float]) -> None:
+        first = self.count == 0
+        for score in scores:
+            self.count += 1
+            distance = score - self.mean
+            self.mean += distance / self.count
+            self.squares += distance * (score - self.mean)
+        if first:
+            self.first_mean = self.mean
+
+    def apply(self, score: float, center: bool, normalise: bool, clip: float | None) -> float:
+        if center:
+            score -= self.first_mean
+        if normalise and self.squares > 0:
+            score /= (self.squares / self.count) ** 0.5 + 1e-8
+        return score if clip is None else min(max(score, -clip), clip)

@@ -1,0 +1,44 @@
+"""Per-token losses and KL estimates for policy gradients.
+
+Tensors hold real response tokens only, one sequence after another. With no padding there is no mask to get wrong.
+"""
+
+import torch
+from torch import Tensor
+
+MAX_LOG_RATIO = 20.0
+
+
+def ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
+    return (log_prob - old_log_prob).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def kl_k3(log_prob: Tensor, other_log_prob: Tensor) -> Tensor:
+    """An unbiased, never negative estimate of KL(p || other), from tokens that were drawn from p."""
+    gap = (other_log_prob - log_prob).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return torch.expm1(gap) - gap
+
+
+def clipped_policy_loss(
+    ratio: Tensor, advantage: Tensor, clip_range: float, dual_clip: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return PPO's surrogate loss, and where clipping took the gradient away."""
+    free = -advantage * ratio
+    loss = torch.maximum(free, -advantage * ratio.clamp(1 - clip_range, 1 + clip_range))
+    if dual_clip is not None:
+        loss = torch.where(advantage < 0, torch.minimum(loss, -dual_clip * advantage), loss)
+    return loss, loss != free
+
+
+def clipped_value_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip_range: float | None) -> Tensor:
+    error = (value - returns) ** 2
+    if clip_range is not None:
+        clipped = value.clamp(old_value - clip_range, old_value + clip_range)
+        error = torch.maximum(error, (clipped - returns) ** 2)
+    return error / 2
+
+
+def adapted_kl_coef(coef: float, kl: float, target: float, sequences: int, horizon: int) -> float:
+    """Nudge the penalty towards a KL of `target` per sequence (Ziegler et al., 2019)."""
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coef * (1 + error * min(sequences / horizon, 1.0))

@@ -1,0 +1,105 @@
+"""Where the weights are while sampling. All modes give the same tokens; they differ in speed and memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tuner.data.chat import Chat
+from tuner.distributed import signals, world
+from tuner.distributed.dealing import cut, deal
+from tuner.models.roles import FILLER, Role
+from tuner.recipe.schema import Rollout
+from tuner.rollout.decoders import Decoder, PaddedDecoder, UnpaddedDecoder
+from tuner.rollout.sampler import Request, Response, sample
+from tuner.rollout.split_copy import SplitCopy
+
+
+def make_generator(policy: Role, settings: Rollout, chat: Chat) -> "Gathered":
+    if settings.mode == "tensor_parallel":
+        return TensorParallel(policy, settings, chat)
+    return (Sharded if settings.mode == "sharded" and policy.engine.sharded else Gathered)(policy, settings, chat)
+
+
+class Gathered:
+    """Every rank holds the whole model for the length of a rollout, and samples its own share at its own pace."""
+
+    team = 1  # ranks that sample the same rows together
+
+    def __init__(self, policy: Role, settings: Rollout, chat: Chat) -> None:
+        self.policy, self.settings, self.chat = policy, settings, chat
+
+    @torch.no_grad()
+    def generate(self, requests: list[Request]) -> list[Response]:
+        """All ranks pass the same requests, and all get every response."""
+        sizes = [len(request.prompt) for request in requests]
+        shares = deal(sizes, world.size() // self.team, [tuple(request.prompt) for request in requests])
+        done: dict[int, Response] = {}
+        with self.policy.evaluating(), self.weights_ready():
+            for batch in cut(shares[world.rank() // self.team], sizes, self.settings.micro_batch_size):
+                wanted = [requests[index] for index in batch]
+                responses = sample(self.decoder(), wanted, self.settings, self.chat, self._give_up)
+                if responses is None:
+                    break
+                done.update(zip(batch, responses, strict=True))
+        done = {index: response for part in world.gather(done) for index, response in part.items()}
+        if len(done) < len(requests):
+            raise signals.Abandoned
+        return [done[index] for index in range(len(requests))]
+
+    def decoder(self) -> Decoder:
+        backbone = self.policy.backbone
+        if backbone.unpadded:
+            return UnpaddedDecoder(self._forward, self.settings.max_new_tokens)
+        return PaddedDecoder(self._forward, backbone.model.config)
+
+    @contextmanager
+    def weights_ready(self) -> Iterator[None]:
+        with self.policy.engine.gathered():
+            yield
+
+    def _forward(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
+        return self.policy(inputs, places)["logits"]
+
+    def _give_up(self) -> bool:
+        return signals.requested()
+
+
+class Sharded(Gathered):
+    """The weights stay in their shards, and every token gathers each layer in turn. All ranks must keep in step."""
+
+    @contextmanager
+    def weights_ready(self) -> Iterator[None]:
+        yield
+        idle = self.policy.batch([FILLER])
+        while world.any_rank(False):  # someone is still sampling, and needs this rank's shards
+            self.policy(idle.inputs, idle.last_tokens())
+
+    def _forward(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
+        world.any_rank(True)
+        return super()._forward(inputs, places)
+
+
+class TensorParallel(Gathered):
+    """A second copy of the model, split over each team of ranks. Only what training changes is sent to it again."""
+
+    def __init__(self, policy: Role, settings: Rollout, chat: Chat) -> None:
+        super().__init__(policy, settings, chat)
+        self.team = settings.tensor_parallel_size or world.size()
+        self.copy = SplitCopy(policy, self.team)
+
+    @contextmanager
+    def weights_ready(self) -> Iterator[None]:
+        self.copy.refresh()
+        yield
+
+    def _forward(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
+        return self.copy.backbone(adapters=self.policy.spec.adapters, inputs=inputs, places=places)["logits"]
+
+    def _give_up(self) -> bool:
+        votes = torch.tensor(int(signals.requested()), device=world.device())
+        dist.all_reduce(votes, group=self.copy.group)
+        return bool(votes)

@@ -1,0 +1,94 @@
+"""A copy of the policy for sampling, with each layer split over a team of ranks.
+
+It is filled from the training copy one tensor at a time, so the weights are read from disk once. LoRA stays apart from
+the base: B is split with a layer's outputs and A with its inputs, which holds for layers of any shape.
+"""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tuner.distributed import shards, world
+from tuner.models.backbone import Backbone
+from tuner.models.loading import skeleton
+from tuner.models.roles import Role
+from tuner.planning import tensor_parallel as styles
+
+
+class SplitCopy:
+    def __init__(self, policy: Role, size: int) -> None:
+        self.group = world.neighbours(size)
+        self._policy, self._size, self._place = policy, size, world.rank() % size
+        source = policy.backbone
+        self.backbone = Backbone(skeleton(source.host), source.host, seed=0).eval()
+        self._cutters: dict[str, Callable[[Tensor], Tensor]] = {}
+        plan = styles.split_plan(source.model.config)
+        for path, module in self.backbone.model.named_modules():
+            for pattern, style in plan.items():
+                if fnmatchcase(path, f"*.{pattern}"):
+                    self._split(path, module, style)
+        self._sent_at = policy.engine.steps
+        self._send(dict(source.model.named_parameters()))
+        for name, buffer in source.model.named_buffers():
+            owner, _, leaf = name.rpartition(".")
+            setattr(self.backbone.model.get_submodule(owner), leaf, buffer.to(world.device()))
+
+    def refresh(self) -> None:
+        """Send what the optimizer has changed since last time."""
+        if self._sent_at != self._policy.engine.steps:
+            self._sent_at = self._policy.engine.steps
+            self._send(self._policy.backbone.trained("policy"))
+
+    @torch.no_grad()
+    def _send(self, parameters: dict[str, nn.Parameter]) -> None:
+        self._policy.engine.settle()
+        for name, parameter in parameters.items():
+            target = self.backbone.model.get_parameter(name)
+            with shards.whole([parameter]):
+                part = self._cutters.get(name, Tensor.detach)(parameter)
+                if target.is_meta:  # swapping keeps tied weights tied
+                    own = part.to(world.device(), memory_format=torch.contiguous_format, copy=True)
+                    torch.utils.swap_tensors(target, nn.Parameter(own, requires_grad=False))
+                else:
+                    target.copy_(part)
+
+    def _split(self, path: str, module: nn.Module, style: str) -> None:
+        for name, _ in module.named_parameters():
+            if cutter := self._cutter(name, style):
+                self._cutters[f"{path}.{name}"] = cutter
+        if style == styles.ROWS_SPLITTING:
+            module.register_forward_pre_hook(lambda _, inputs: (self._part(inputs[0], -1),))
+        if style == styles.COLUMNS_GATHERED:
+            module.register_forward_hook(self._join)
+        elif style != styles.COLUMNS:
+            module.register_forward_hook(self._add_up)
+        attention: Any = self.backbone.model.get_submodule(path.rpartition(".")[0])
+        if style == styles.ROWS and hasattr(attention, "num_heads"):  # OPT's; the others infer it from the shapes
+            attention.num_heads //= self._size
+
+    def _cutter(self, name: str, style: str) -> Callable[[Tensor], Tensor] | None:
+        if style == styles.EXPERTS and "gate_up" in name:  # [experts, gate then up, hidden]
+            return lambda weight: self._part(weight.unflatten(1, (2, -1)), 2).flatten(1, 2)
+        if style in (styles.COLUMNS, styles.COLUMNS_GATHERED):
+            return None if "lora_A" in name else partial(self._part, dim=0)
+        if name.endswith("bias"):  # added once, not once per rank
+            return lambda bias: bias * (self._place == 0)
+        return None if "lora_B" in name else partial(self._part, dim=-1)
+
+    def _part(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.chunk(self._size, dim)[self._place]
+
+    def _add_up(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        output = output.contiguous()
+        dist.all_reduce(output, group=self.group)
+        return output
+
+    def _join(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        parts = [torch.empty_like(output) for _ in range(self._size)]
+        dist.all_gather(parts, output.contiguous(), group=self.group)
+        return torch.cat(parts, dim=-1)

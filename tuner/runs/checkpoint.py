@@ -1,0 +1,123 @@
+"""The checkpoint format: named tensors in safetensors files, and a manifest. See docs/resuming.md."""
+
+import hashlib
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from tuner.distributed import world
+from tuner.errors import InputError
+from tuner.runs.files import write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+FORMAT = "tuner"
+
+
+class DamagedError(InputError):
+    """A checkpoint or result that is not as it was written."""
+
+
+def seal(folder: Path, step: int, tensors: dict[str, dict[str, str]], state: dict[str, Any]) -> None:
+    """Write the manifest, once all else is in `folder`. All ranks call this, and share the hashing."""
+    world.barrier()
+    names = world.on_leader(
+        lambda: sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    )
+    own = {name: _describe(folder / name) for name in names[world.rank() :: world.size()]}
+    files = {name: entry for part in world.gather(own) for name, entry in part.items()}
+    if world.is_leader():
+        content = {"step": step, "state": state, "tensors": tensors, "files": dict(sorted(files.items()))}
+        write_json(
+            folder / MANIFEST, {"format": FORMAT, "version": FORMAT_VERSION, "sha256": _digest(content), **content}
+        )
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """The checkpoints in a run's checkpoints/ by step, oldest first."""
+    found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in folder.glob("step-*"))
+    return dict(sorted((int(match.group(1)), path) for match, path in found if match))
+
+
+class Checkpoint:
+    """A sealed folder: a checkpoint, or a final/, which has a manifest but no optimizer state."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @staticmethod
+    def is_at(path: Path) -> bool:
+        return (path / MANIFEST).is_file() and (path / "tuner.json").is_file()
+
+    @cached_property
+    def _manifest(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_text(encoding="utf-8"))
+            if manifest["version"] > FORMAT_VERSION:
+                raise InputError(f"{self.path} has format version {manifest['version']}. Upgrade tuner to read it.")
+            content = {key: manifest[key] for key in ("step", "state", "tensors", "files")}
+            if _digest(content) == manifest["sha256"]:
+                return content
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        raise DamagedError(f"{self.path} is damaged: {MANIFEST} is missing or was changed.")
+
+    @property
+    def step(self) -> int:
+        return self._manifest["step"]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self._manifest["state"]
+
+    def verify(self) -> None:
+        """Raise DamagedError unless every tensor file has its recorded size and hash, and the other files exist.
+
+        Those others are there for people and servers, who may edit a model card or a template.
+        """
+        files = self._manifest["files"]
+
+        def fault(name: str) -> str | None:
+            path = self.path / name
+            if not path.is_file():
+                return f"{name} is missing"
+            if path.suffix == ".safetensors" and _describe(path) != files[name]:
+                return f"{name} is cut short" if path.stat().st_size < files[name]["bytes"] else f"{name} was changed"
+            return None
+
+        with ThreadPoolExecutor(8) as pool:
+            faults = [found for found in pool.map(fault, files) if found]
+        if faults:
+            raise DamagedError(f"{self.path} is damaged: {', '.join(faults)}.")
+
+    def added_files(self) -> list[Path]:
+        """What someone has put into the folder since it was sealed."""
+        try:
+            known = {MANIFEST, *self._manifest["files"]}
+        except DamagedError:
+            return []
+        return [
+            path for path in self.path.rglob("*") if path.is_file() and str(path.relative_to(self.path)) not in known
+        ]
+
+    def names(self, group: str) -> list[str]:
+        return list(self._manifest["tensors"].get(group, {}))
+
+    def read(self, group: str, name: str) -> Tensor:
+        with safe_open(self.path / self._manifest["tensors"][group][name], framework="pt") as file:
+            return file.get_tensor(name).clone()
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

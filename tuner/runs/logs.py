@@ -1,0 +1,40 @@
+"""Each rank's log file, which takes all that libraries say. The terminal gets tuner's own messages, from rank 0."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from tuner import console
+from tuner.distributed import world
+
+_LIBRARIES = ("transformers", "DeepSpeed", "peft", "accelerate", "bitsandbytes", "py.warnings")
+
+
+@contextmanager
+def logging_to(folder: Path) -> Iterator[None]:
+    from transformers.utils import logging as transformers_logging
+
+    folder.mkdir(parents=True, exist_ok=True)
+    transformers_logging.disable_progress_bar()
+    with ExitStack() as stack:
+        file = stack.enter_context((folder / f"rank-{world.rank()}.log").open("a", encoding="utf-8", buffering=1))
+        handler = logging.StreamHandler(file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+        for logger in (console.log, *map(logging.getLogger, _LIBRARIES)):
+            _set(stack, logger, "handlers", [handler])
+        _set(stack, console.stderr(), "quiet", not world.is_leader())
+        logging.captureWarnings(True)
+        stack.callback(logging.captureWarnings, False)
+        stack.enter_context(redirect_stdout(file))
+        try:
+            yield
+        except Exception:
+            console.log.exception("The run ended early.")
+            raise
+
+
+def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

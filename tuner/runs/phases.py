@@ -1,0 +1,62 @@
+"""What a rank is doing: for the time spent on each phase, and for errors that say which keys to change."""
+
+import errno
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from tuner.distributed import world
+from tuner.errors import RunError
+
+_SHARD = "deepspeed.zero_stage=3, then deepspeed.offload_param=cpu"
+_SAVES_MEMORY = {
+    "load": f"{_SHARD}, or more ranks",
+    "rollout": "a lower rollout.micro_batch_size or rollout.max_new_tokens, or rollout.mode=sharded",
+    "scoring": f"a lower train.micro_batch_size or data.max_length, or {_SHARD}",
+    "update": "a lower train.micro_batch_size or data.max_length, train.gradient_checkpointing=true, "
+    "deepspeed.zero_stage=3 or deepspeed.offload_optimizer=cpu",
+    "save": "deepspeed.offload_optimizer=cpu, or more ranks",
+}
+
+seconds: defaultdict[str, float] = defaultdict(float)
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError) as error:
+        if (known := explain(error, name)) is None:
+            raise
+        raise known from error
+    finally:
+        seconds[name] += time.perf_counter() - start
+
+
+def explain(error: Exception, name: str) -> RunError | None:
+    """Word a failure that comes from the machine and not from a bug."""
+    text, place = str(error), f"Rank {world.rank()}"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+        return RunError(f"{place} ran out of memory in the {name} phase. Try {_SAVES_MEMORY[name]}. See `tuner plan`.")
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text:
+        return RunError("The disk is full. Earlier checkpoints are whole: make room, and go on with --resume.")
+    if isinstance(error, RuntimeError) and "timed out" in text.lower():
+        return RunError(f"{place} timed out in the {name} phase, waiting for a rank that hangs (launch.timeout).")
+    return None
+
+
+def peak_memory_mib() -> float:
+    """This rank's peak so far: tensors on its GPU, or else the whole process."""
+    if world.on_gpu():
+        return torch.cuda.max_memory_allocated() / 2**20
+    if sys.platform == "linux":  # getrusage would count the parent's peak too
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

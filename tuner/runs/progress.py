@@ -1,0 +1,47 @@
+"""Progress on stderr: a bar in a terminal, and one line per step elsewhere."""
+
+from datetime import timedelta
+from types import TracebackType
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from tuner import console
+
+_SHOWN = ("loss", "accuracy", "score", "kl")
+
+
+class Display:
+    def __init__(self, name: str, step: int, total: int) -> None:
+        self._name, self._total = name, total
+        self._seconds: list[float] = []
+        columns = (TextColumn(name, markup=False), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=console.stderr(), disable=not console.stderr().is_terminal)
+        self._task = self._bar.add_task("", total=total, completed=step)
+
+    def __enter__(self) -> "Display":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def step(self, row: dict[str, Any]) -> None:
+        self._seconds = [*self._seconds[-19:], row["seconds"]]
+        left = timedelta(seconds=round((self._total - row["step"]) * sum(self._seconds) / len(self._seconds)))
+        text = f"{_figures(row, '')}  {left} left"
+        line = f"{self._name} step {row['step']}/{self._total}  {text}"
+        if self._bar.disable:
+            console.say(line)
+        else:
+            console.log.info(line)
+            self._bar.update(self._task, completed=row["step"], description=text)
+
+    def evaluation(self, row: dict[str, Any]) -> None:
+        console.say(f"{self._name} evaluation at {row['step']}  {_figures(row, 'eval_')}")
+
+
+def _figures(row: dict[str, Any], prefix: str) -> str:
+    return "  ".join(f"{name} {row[prefix + name]:.4g}" for name in _SHOWN if row.get(prefix + name) is not None)

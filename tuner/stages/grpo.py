@@ -1,0 +1,54 @@
+"""GRPO, Dr. GRPO and RLOO: in place of a critic, each response is compared with others to the same prompt."""
+
+import torch
+
+from tuner.data.examples import Example
+from tuner.objectives.advantages import group_advantages
+from tuner.runs.phases import phase
+from tuner.stages.rl import Episode, RlStage, over_updates
+from tuner.training.batching import Tally
+from tuner.training.stage import Metrics
+
+
+class Grpo(RlStage):
+    def train_step(self, step: int, rows: list[Example]) -> Metrics:
+        grpo = self.recipe.grpo
+        kl_in_reward = grpo.kl_coef if grpo.advantage == "rloo" else 0.0
+        one_update = grpo.update_epochs == 1 and len(rows) * grpo.group_size <= (
+            self.recipe.train.global_batch_size or 0
+        )
+        episodes, metrics = self.roll_out(step, rows, grpo.group_size, exact=not one_update or bool(kl_in_reward))
+
+        scores = torch.tensor([episode.score for episode in episodes], dtype=torch.float64).view(len(rows), -1)
+        kl = torch.stack([episode.log_ratios.sum() for episode in episodes]).view_as(scores)
+        advantages = group_advantages(scores - kl_in_reward * kl, grpo.advantage)
+        for episode, advantage in zip(episodes, advantages.flatten().tolist(), strict=True):
+            episode.advantages = torch.full_like(episode.old_log_probs, advantage)
+
+        tally, updates = Tally(), []
+        with phase("update"):
+            for number, batch in enumerate(self.minibatches(step, episodes, grpo.update_epochs)):
+                self.fit_policy(
+                    batch,
+                    tally,
+                    first=not number,
+                    clip_range=grpo.clip_range,
+                    kl_coef=grpo.kl_coef - kl_in_reward,
+                    divisor=self._divisor(batch),
+                    on_policy=one_update,
+                )
+                updates.append(self.update(step))
+        metrics |= tally.means() | over_updates(updates)
+        tokens = sum(len(episode.response.ids) for episode in episodes)
+        return metrics | {
+            "loss": metrics["policy_loss"] * tokens / self._divisor(episodes),
+            "kl_coef": grpo.kl_coef,
+            "reward": metrics["score"] - grpo.kl_coef * metrics.get("kl", 0.0),
+            "equal_groups": (scores == scores[:, :1]).all(dim=1).double().mean().item(),
+        }
+
+    def _divisor(self, episodes: list[Episode]) -> int:
+        """Dr. GRPO divides by a constant length, so that the lengths drawn do not scale the update."""
+        if self.recipe.grpo.advantage == "dr_grpo":
+            return len(episodes) * self.recipe.rollout.max_new_tokens
+        return sum(len(episode.response.ids) for episode in episodes)

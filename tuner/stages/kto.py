@@ -1,0 +1,58 @@
+"""Kahneman-Tversky optimisation, for answers that are labelled good or bad one by one."""
+
+from statistics import fmean
+
+import torch
+
+from tuner.data.examples import Example, Tokens
+from tuner.objectives import preference
+from tuner.stages.reference import ReferenceLogProbs, answer_log_probs
+from tuner.training.batching import Rows, Tally
+from tuner.training.stage import Metrics, OneUpdateStage, Setting
+
+
+class Kto(OneUpdateStage):
+    metrics = ("loss", "kl", "chosen_reward", "rejected_reward")
+
+    def __init__(self, setting: Setting) -> None:
+        self.limit = setting.recipe.data.max_length or 0
+        # First, so that a precomputed reference is gone before the policy loads.
+        self.reference = ReferenceLogProbs(setting, lambda rows: [*_matched(rows), *self._mismatched(rows)])
+        super().__init__(setting)
+
+    def run(self, rows: list[Example]) -> Metrics:
+        kto = self.recipe.kto
+        kl = self._kl(rows)
+        reference = self.reference(_matched(rows))
+        tally = Tally()
+        for part in self.batcher.passes(_matched(rows)):
+            log_probs = part.sums(self.policy.log_probs(part.sequences))
+            log_ratios = log_probs - log_probs.new_tensor(part.pick(reference)).flatten()
+            good = torch.tensor([row.label for row in part.pick(rows)], device=log_probs.device)
+            weights = torch.where(good, kto.desirable_weight, kto.undesirable_weight)
+            losses = weights * preference.kto(log_ratios, good, kl, kto.beta)
+            self.learn(self.policy, part, losses.sum() / len(rows))
+            rewards = kto.beta * log_ratios
+            tally.add(part, loss=losses, chosen_reward=rewards[good], rejected_reward=rewards[~good])
+        return tally.means() | {"kl": kl}
+
+    def _kl(self, rows: list[Example]) -> float:
+        """How far the policy has moved on answers that do not belong to their prompts, over the whole step."""
+        mismatched = self._mismatched(rows)
+        pairs = zip(answer_log_probs(self.policy, self.batcher, mismatched), self.reference(mismatched), strict=True)
+        return max(0.0, fmean(policy - reference for (policy,), (reference,) in pairs))
+
+    def _mismatched(self, rows: list[Example]) -> Rows:
+        """Each prompt with the answer of the row before it."""
+        halves = [_halves(row.sequences[0]) for row in rows]
+        shifted = zip(halves, halves[-1:] + halves[:-1], strict=True)
+        return [[Tokens.answer(prompt, answer[: self.limit - len(prompt)])] for (prompt, _), (_, answer) in shifted]
+
+
+def _matched(rows: list[Example]) -> Rows:
+    return [row.sequences for row in rows]
+
+
+def _halves(sequence: Tokens) -> tuple[list[int], list[int]]:
+    first = sequence.targets.index(True)
+    return sequence.ids[:first], sequence.ids[first : first + sequence.target_count]

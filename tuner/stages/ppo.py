@@ -1,0 +1,117 @@
+"""Proximal policy optimisation with a critic. docs/stages.md gives the arithmetic."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.data.examples import Example
+from tuner.objectives.advantages import ScoreScale, explained_variance, gae, token_rewards, whiten
+from tuner.objectives.policy import adapted_kl_coef, clipped_value_loss
+from tuner.runs.phases import phase
+from tuner.seeds import derive
+from tuner.stages.rl import Episode, RlStage, joined, over_updates
+from tuner.training.average import MovingAverage
+from tuner.training.batching import Tally, in_order
+from tuner.training.schedule import RowOrder
+from tuner.training.stage import Metrics, Setting
+
+
+class Ppo(RlStage):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self.ppo = setting.recipe.ppo
+        self.critic = setting.models["critic"]
+        self.kl_coef = self.ppo.kl_coef
+        self.scale = ScoreScale()
+        self.missing_stop_penalty = self.ppo.missing_stop_penalty
+        if self.ppo.ema_decay:
+            self.average = MovingAverage(self.policy, self.ppo.ema_decay)
+
+    def train_step(self, step: int, rows: list[Example]) -> Metrics:
+        ppo = self.ppo
+        episodes, metrics = self.roll_out(step, rows, per_prompt=1)
+        self._add_rewards(episodes)
+        batches = self.minibatches(step, episodes, ppo.update_epochs)
+        tally, updates = Tally(), []
+        with phase("update"):
+            # With one update, the critic's training pass also gives the values, which saves a pass.
+            values = self._fit_critic(episodes, tally) if len(batches) == 1 else self.per_token(episodes, self.critic)
+            for episode, own in zip(episodes, values, strict=True):
+                self._estimate(episode, own)
+            for episode, whitened in zip(episodes, whiten([episode.advantages for episode in episodes]), strict=True):
+                episode.advantages = whitened
+            for number, batch in enumerate(batches):
+                if len(batches) > 1:
+                    self._fit_critic(batch, tally)
+                with torch.set_grad_enabled(step > self.setting.schedule.critic_warmup_steps):
+                    self.fit_policy(batch, tally, first=not number, clip_range=ppo.clip_range, dual_clip=ppo.dual_clip)
+                    self._fit_pretraining_text(step, number, tally)
+                updates.append(self.update(step))
+            if self.average:
+                self.average.update()
+        metrics |= tally.means() | over_updates(updates)
+        metrics["loss"] = metrics["policy_loss"] + ppo.value_coef * metrics["value_loss"]
+        metrics["loss"] += ppo.ptx_coef * metrics.get("ptx_loss", 0.0)
+        metrics["explained_variance"] = explained_variance(joined(episodes, "values"), joined(episodes, "returns"))
+        metrics |= {"kl_coef": self.kl_coef, "reward": metrics["score"] - self.kl_coef * metrics["kl"]}
+        if ppo.kl_target:
+            self.kl_coef = adapted_kl_coef(self.kl_coef, metrics["kl"], ppo.kl_target, len(episodes), ppo.kl_horizon)
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_coef": self.kl_coef, "scores": asdict(self.scale)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.kl_coef, self.scale = state["kl_coef"], ScoreScale(**state["scores"])
+
+    def _add_rewards(self, episodes: list[Episode]) -> None:
+        ppo = self.ppo
+        self.scale.observe([episode.score for episode in episodes])
+        for episode in episodes:
+            score = self.scale.apply(episode.score, ppo.score_center, ppo.score_norm, ppo.score_clip)
+            episode.rewards = token_rewards(episode.log_ratios, score, self.kl_coef)
+
+    @property
+    def _value_offset(self) -> float:
+        """A critic that starts as the reward model speaks in its uncentred scores."""
+        centred = self.ppo.score_center and self.setting.models.cast.critic_from_reward
+        return self.scale.first_mean if centred else 0.0
+
+    def _estimate(self, episode: Episode, output: Tensor) -> None:
+        episode.values = output - self._value_offset
+        episode.advantages = gae(episode.rewards, episode.values, self.ppo.gamma, self.ppo.lam)
+        episode.returns = episode.advantages + episode.values
+
+    def _fit_critic(self, episodes: list[Episode], tally: Tally) -> list[Tensor]:
+        """Add the gradient of the value loss, and return the critic's outputs. Returns not yet known come from them."""
+        tokens = sum(len(episode.response.ids) for episode in episodes)
+        outputs = {}
+        for part in self.passes(episodes):
+            own = part.pick(episodes)
+            output = self.critic.values(part.sequences)
+            for index, episode, values in zip(part.indices, own, part.split(output.detach().cpu()), strict=True):
+                outputs.update({index: values.tolist()} if part.weight else {})
+                if not len(episode.returns):
+                    self._estimate(episode, values)
+            old, returns = joined(own, "values"), joined(own, "returns")
+            losses = clipped_value_loss(output - self._value_offset, old, returns, self.ppo.value_clip_range)
+            self.learn(self.critic, part, self.ppo.value_coef * losses.sum() / tokens)
+            tally.add(part, value_loss=losses)
+        return [torch.tensor(values) for values in in_order(outputs)]
+
+    def _fit_pretraining_text(self, step: int, number: int, tally: Tally) -> None:
+        texts = self.setting.data.ptx
+        if texts is None:
+            return
+        prompts, batch = self.setting.schedule.order.per_step, self.recipe.train.global_batch_size or 1
+        updates_per_step = self.ppo.update_epochs * math.ceil(prompts / batch)
+        order = RowOrder(len(texts), min(prompts, batch), derive(self.recipe.seed, "ptx"), self.recipe.data.shuffle)
+        rows = [texts[index].sequences for index in order.indices((step - 1) * updates_per_step + number + 1)]
+        targets = sum(sequence.target_count for row in rows for sequence in row)
+        for part in self.batcher.passes(rows):
+            losses = -self.policy.log_probs(part.sequences)
+            self.learn(self.policy, part, self.ppo.ptx_coef * losses.sum() / targets)
+            tally.add(part, ptx_loss=losses)

@@ -1,0 +1,187 @@
+"""What PPO and GRPO share: sample, score, and a clipped policy update."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tuner.data.examples import Example, Tokens
+from tuner.distributed import world
+from tuner.errors import RunError
+from tuner.models.roles import Role
+from tuner.objectives.policy import clipped_policy_loss, kl_k3, ratio
+from tuner.rollout.modes import make_generator
+from tuner.rollout.sampler import Request, Response
+from tuner.runs.phases import phase
+from tuner.seeds import derive
+from tuner.stages.reward_functions import Completion
+from tuner.stages.scoring import Scorer
+from tuner.training.batching import Pass, Tally
+from tuner.training.schedule import permutation
+from tuner.training.stage import Metrics, Setting, Stage
+
+
+def _empty() -> Tensor:
+    return torch.empty(0)
+
+
+@dataclass
+class Episode:
+    """One response. Every rank holds all of a rollout's episodes; the tensors have one fp32 value per token."""
+
+    prompt_number: int
+    response: Response
+    tokens: Tokens
+    score: float = 0.0
+    old_log_probs: Tensor = field(default_factory=_empty)
+    reference_log_probs: Tensor = field(default_factory=_empty)
+    advantages: Tensor = field(default_factory=_empty)
+    rewards: Tensor = field(default_factory=_empty)  # these three are PPO's
+    values: Tensor = field(default_factory=_empty)
+    returns: Tensor = field(default_factory=_empty)
+
+    @property
+    def log_ratios(self) -> Tensor:
+        return self.old_log_probs - self.reference_log_probs
+
+
+def joined(episodes: list[Episode], name: str) -> Tensor:
+    """One field of several episodes, laid out like a role's output for them."""
+    return torch.cat([getattr(episode, name) for episode in episodes]).to(world.device())
+
+
+class RlStage(Stage):
+    metrics = ("score", "kl", "response_length", "stop_rate")
+    missing_stop_penalty = 0.0
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self.reference = setting.models.get("reference")
+        self.scorer = Scorer(setting)
+        self.generator = make_generator(self.policy, self.recipe.rollout, setting.chat)
+
+    def evaluate(self, rows: list[Example]) -> Metrics:
+        """One response per prompt, from the same random streams each time."""
+        return self.roll_out(0, rows, per_prompt=1)[1]
+
+    def roll_out(
+        self, step: int, rows: list[Example], per_prompt: int, exact: bool = True
+    ) -> tuple[list[Episode], Metrics]:
+        """Without `exact`, half-precision sampler log-probs are good enough to stand for the old policy's."""
+        numbers = [(row, member) for row in range(len(rows)) for member in range(per_prompt)]
+        requests = [
+            Request(rows[row].sequences[0].ids, derive(self.recipe.seed, step, row, member)) for row, member in numbers
+        ]
+        with phase("rollout"):
+            responses = self.generator.generate(requests)
+        episodes = [
+            Episode(row, response, Tokens.answer(request.prompt, response.ids))
+            for (row, _), request, response in zip(numbers, requests, responses, strict=True)
+        ]
+        with phase("scoring"):
+            metrics = self._score(step, rows, episodes)
+            self._add_log_probs(episodes, exact)
+        if self.reference:
+            metrics["kl"] = fmean(episode.log_ratios.sum().item() for episode in episodes)
+        return episodes, metrics | {
+            "response_length": fmean(len(response.ids) for response in responses),
+            "stop_rate": fmean(response.stopped for response in responses),
+            "tokens": sum(len(episode.tokens.ids) for episode in episodes),
+        }
+
+    def minibatches(self, step: int, episodes: list[Episode], epochs: int) -> list[list[Episode]]:
+        """The episodes of each update, reshuffled for each epoch."""
+        count = math.ceil(len(episodes) / (self.recipe.train.global_batch_size or len(episodes)))
+        orders = [permutation(len(episodes), self.recipe.seed, "updates", step, epoch) for epoch in range(epochs)]
+        return [
+            [episodes[index] for index in sorted(part)] for order in orders for part in np.array_split(order, count)
+        ]
+
+    def passes(self, episodes: list[Episode]) -> Iterator[Pass]:
+        return self.batcher.passes([[episode.tokens] for episode in episodes], _kinship(episodes))
+
+    def per_token(self, episodes: list[Episode], role: Role) -> list[Tensor]:
+        """A role's log-probs, or a critic's values, for each episode and on every rank."""
+
+        def compute(part: Pass) -> list[list[float]]:
+            temperature = self.recipe.rollout.temperature
+            output = role.values(part.sequences) if role.spec.head else role.log_probs(part.sequences, temperature)
+            return [values.tolist() for values in part.split(output.cpu())]
+
+        rows = [[episode.tokens] for episode in episodes]
+        return [torch.tensor(values) for values in self.batcher.map(rows, compute, _kinship(episodes))]
+
+    def fit_policy(
+        self,
+        episodes: list[Episode],
+        tally: Tally,
+        *,
+        first: bool,
+        clip_range: float,
+        dual_clip: float | None = None,
+        kl_coef: float = 0.0,
+        divisor: int | None = None,
+        on_policy: bool = False,
+    ) -> None:
+        """Add the gradient of the clipped loss, summed over tokens and divided by their count or by `divisor`.
+
+        `on_policy` takes the old log-probs from this very pass, which is right if the rollout has one update.
+        """
+        divisor = divisor or sum(len(episode.response.ids) for episode in episodes)
+        for part in self.passes(episodes):
+            own = part.pick(episodes)
+            output = self.policy.predict(
+                self.policy.batch(part.sequences), self.recipe.rollout.temperature, entropy=True
+            )
+            log_probs = output["log_probs"]
+            old = log_probs.detach() if on_policy else joined(own, "old_log_probs")
+            ratios = ratio(log_probs, old)
+            losses, clipped = clipped_policy_loss(ratios, joined(own, "advantages"), clip_range, dual_clip)
+            if kl_coef:
+                losses = losses + kl_coef * kl_k3(log_probs, joined(own, "reference_log_probs"))
+            self.learn(self.policy, part, losses.sum() / divisor)
+            tally.add(part, policy_loss=losses, clip_fraction=clipped, entropy=output["entropy"])
+            tally.add(part, approx_kl=kl_k3(old, log_probs))
+            if first:
+                sampled = log_probs.new_tensor([value for episode in own for value in episode.response.log_probs])
+                tally.add(part, ratio=ratios, sampler_kl=kl_k3(sampled, log_probs))
+
+    def _score(self, step: int, rows: list[Example], episodes: list[Episode]) -> Metrics:
+        chat = self.setting.chat
+        completions = [Completion(rows[e.prompt_number], e.response.ids, chat.decode(e.response.ids)) for e in episodes]
+        scores, metrics = self.scorer(completions, step)
+        self.samples = []
+        for episode, completion, score in zip(episodes, completions, scores, strict=True):
+            if not math.isfinite(score):
+                raise RunError(
+                    f"reward.model gave {score} for the row at {completion.example.origin}. Try reward.dtype=fp32."
+                )
+            episode.score = score - (0.0 if episode.response.stopped else self.missing_stop_penalty)
+            prompt = chat.decode(completion.example.sequences[0].ids)
+            sample = {"prompt": prompt, "response": completion.text, "score": episode.score}
+            self.samples.append(sample | {"length": len(completion.ids), "stopped": episode.response.stopped})
+        return {"score": fmean(episode.score for episode in episodes)} | metrics
+
+    def _add_log_probs(self, episodes: list[Episode], exact: bool) -> None:
+        if exact and self.recipe.model.dtype != "fp32":  # only in fp32 does the sampler agree with a training pass
+            old = self.per_token(episodes, self.policy)
+        else:
+            old = [torch.tensor(episode.response.log_probs) for episode in episodes]
+        reference = self.per_token(episodes, self.reference) if self.reference else old
+        for episode, own, other in zip(episodes, old, reference, strict=True):
+            episode.old_log_probs, episode.reference_log_probs = own, other
+
+
+def over_updates(updates: list[Metrics]) -> Metrics:
+    """A rollout's updates as one row: the mean norm of those applied, the count of those skipped, else the last."""
+    norms = [update["grad_norm"] for update in updates if not update.get("skipped")]
+    skipped = {"skipped": sum(update["skipped"] for update in updates)} if "skipped" in updates[-1] else {}
+    return updates[-1] | {"grad_norm": fmean(norms) if norms else math.nan} | skipped
+
+
+def _kinship(episodes: list[Episode]) -> list[int]:
+    return [episode.prompt_number for episode in episodes]

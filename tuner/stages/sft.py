@@ -1,0 +1,39 @@
+"""Supervised fine-tuning: the mean negative log-likelihood of the step's target tokens."""
+
+import torch
+from torch import Tensor
+
+from tuner.data.examples import Example
+from tuner.models.batches import Batch
+from tuner.objectives.routing import load_balancing
+from tuner.training.batching import Tally
+from tuner.training.stage import Metrics, OneUpdateStage
+
+
+class Sft(OneUpdateStage):
+    metrics = ("loss",)
+
+    def run(self, rows: list[Example]) -> Metrics:
+        router_coef = self.recipe.train.router_loss_coef
+        sequences = [sequence for row in rows for sequence in row.sequences]
+        targets = sum(sequence.target_count for sequence in sequences)
+        tally = Tally()
+        for part in self.batcher.passes([row.sequences for row in rows]):
+            batch = self.policy.batch(part.sequences)
+            if router_coef:
+                batch.inputs["output_router_logits"] = True
+            output = self.policy.predict(batch)
+            loss = -output["log_probs"].sum() / targets
+            tally.add(part, loss=-output["log_probs"])
+            if router_coef:
+                imbalance = self._imbalance(batch, output["router_logits"])
+                loss = loss + router_coef * imbalance.sum() / len(sequences)
+                tally.add(part, router_loss=imbalance)
+            self.learn(self.policy, part, loss)
+        metrics = tally.means()
+        metrics["loss"] += router_coef * metrics.get("router_loss", 0.0)
+        return metrics | {"target_tokens": targets}
+
+    def _imbalance(self, batch: Batch, router_logits: Tensor) -> Tensor:
+        per_token = self.policy.backbone.model.config.num_experts_per_tok
+        return torch.stack([load_balancing(router_logits[:, places], per_token) for places in batch.places])

@@ -1,0 +1,88 @@
+"""Spread a step's rows over ranks and micro-batches, and add up what comes back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tuner.data.examples import Tokens
+from tuner.distributed import world
+from tuner.distributed.dealing import cut, deal
+from tuner.recipe.schema import Train
+
+T = TypeVar("T")
+Rows = Sequence[Sequence[Tokens]]  # the sequences of a row always share a pass
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward's worth of rows. A filler repeats a row with weight 0, so that all ranks run equally many passes."""
+
+    indices: list[int]
+    sequences: list[Tokens]
+    weight: float
+
+    def split(self, per_token: Tensor) -> tuple[Tensor, ...]:
+        """Cut values at the targets into one tensor per sequence."""
+        return per_token.split([sequence.target_count for sequence in self.sequences])
+
+    def sums(self, per_token: Tensor) -> Tensor:
+        return torch.stack([part.sum() for part in self.split(per_token)])
+
+    def pick(self, values: Sequence[T]) -> list[T]:
+        return [values[index] for index in self.indices]
+
+
+@dataclass(frozen=True)
+class Batcher:
+    train: Train
+
+    def passes(self, rows: Rows, kinship: Sequence[Hashable] | None = None) -> Iterator[Pass]:
+        """This rank's passes. Rows of equal `kinship` are kept together, so that they can share their prompt."""
+        sizes = [sum(len(sequence.ids) for sequence in row) for row in rows]
+        limits = self.train.micro_batch_size, self.train.micro_batch_tokens
+        batches = [cut(share, sizes, *limits) for share in deal(sizes, world.size(), kinship)]
+        mine = batches[world.rank()]
+        for number in range(max(map(len, batches))):
+            indices = mine[number] if number < len(mine) else [sizes.index(min(sizes))]
+            yield Pass(indices, [sequence for index in indices for sequence in rows[index]], float(number < len(mine)))
+
+    @torch.no_grad()
+    def map(
+        self, rows: Rows, compute: Callable[[Pass], Sequence[T]], kinship: Sequence[Hashable] | None = None
+    ) -> list[T]:
+        """Compute a plain value for each row, and give all ranks all of them."""
+        results: dict[int, T] = {}
+        for part in self.passes(rows, kinship):
+            values = compute(part)
+            results.update(zip(part.indices, values, strict=True) if part.weight else {})
+        return in_order(results)
+
+
+def in_order(own: dict[int, T]) -> list[T]:
+    """Join every rank's values by row index."""
+    joined = {index: value for part in world.gather(own) for index, value in part.items()}
+    return [joined[index] for index in range(len(joined))]
+
+
+class Tally:
+    """Means over a whole step. It keeps sums and counts, since a mean of micro-batch means depends on the layout."""
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[str, Tensor | float] = defaultdict(float)
+        self._counts: defaultdict[str, int] = defaultdict(int)
+
+    def add(self, part: Pass, **values: Tensor) -> None:
+        if part.weight:
+            for name, value in values.items():
+                self._sums[name] += value.detach().double().sum()
+                self._counts[name] += value.numel()
+
+    def means(self) -> dict[str, float]:
+        parts = world.gather({name: (float(total), self._counts[name]) for name, total in self._sums.items()})
+        names = dict.fromkeys(name for part in parts for name in part)
+        totals = {name: [sum(part.get(name, (0, 0))[i] for part in parts) for i in (0, 1)] for name in names}
+        return {name: total / count for name, (total, count) in totals.items() if count}

@@ -1,0 +1,73 @@
+"""Move a stage's state into and out of checkpoints, by parameter name and whole, so that any layout can read them."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from tuner.distributed import shards
+from tuner.distributed.engine import MOMENTS, WEIGHT
+from tuner.errors import InputError
+from tuner.models.results import write_result
+from tuner.runs.checkpoint import Checkpoint, seal
+from tuner.runs.files import whole_folder
+from tuner.runs.tensors import Piece, write_shards
+from tuner.training.stage import Stage
+
+AVERAGE = "policy.ema"
+
+
+def save_checkpoint(stage: Stage, path: Path, step: int, state: dict[str, Any]) -> None:
+    """A checkpoint is also a result that can be loaded. With full weights, both use the same files."""
+    trained = stage.setting.models.trained()
+    groups: dict[str, list[Piece]] = {}
+    for host, role in trained.items():
+        role.engine.settle()
+        for kind in (WEIGHT, *MOMENTS) if role.engine.steps else (WEIGHT,):
+            groups[f"{host}.{kind}"] = _pieces(role.backbone.trained(), partial(role.engine.read, kind=kind))
+    if stage.average:
+        groups[AVERAGE] = _pieces(stage.average.parameters, stage.average.read)
+    engines = {host: role.engine.counters() for host, role in trained.items()}
+    with whole_folder(path) as draft:
+        tensors = {group: write_shards(draft, group, pieces) for group, pieces in groups.items()}
+        _write_result(stage, draft, stage.policy.engine.read, tensors[f"policy.{WEIGHT}"])
+        seal(draft, step, tensors, state | {"engines": engines, "stage": stage.state()})
+
+
+def save_final(stage: Stage, path: Path, step: int, state: dict[str, Any]) -> None:
+    stage.policy.engine.settle()
+    with whole_folder(path) as draft:
+        _write_result(stage, draft, stage.policy.engine.read)
+        if stage.average:
+            (draft / "ema").mkdir(exist_ok=True)
+            _write_result(stage, draft / "ema", stage.average.read)
+        seal(draft, step, {}, state)
+
+
+def restore(stage: Stage, checkpoint: Checkpoint) -> None:
+    for host, role in stage.setting.models.trained().items():
+        parameters = role.backbone.trained()
+        if differing := set(parameters) ^ set(checkpoint.names(f"{host}.{WEIGHT}")):
+            raise InputError(
+                f"{checkpoint.path} holds other weights than this recipe trains, such as {min(differing)}."
+            )
+        role.engine.restore_counters(checkpoint.state["engines"][host], role.any_loss)
+        role.engine.settle()
+        for kind in (WEIGHT, *MOMENTS) if role.engine.steps else (WEIGHT,):
+            for name, parameter in parameters.items():
+                role.engine.write(parameter, kind, checkpoint.read(f"{host}.{kind}", name))
+    if stage.average:
+        stage.average.load(partial(checkpoint.read, AVERAGE))
+    stage.restore(checkpoint.state["stage"])
+
+
+def _pieces(parameters: dict[str, nn.Parameter], read: Callable[[nn.Parameter], Tensor]) -> list[Piece]:
+    return [Piece(name, 4 * shards.shape(value).numel(), partial(read, value)) for name, value in parameters.items()]
+
+
+def _write_result(
+    stage: Stage, folder: Path, read: Callable[[nn.Parameter], Tensor], weight_map: dict[str, str] | None = None
+) -> None:
+    write_result(folder, stage.policy, stage.recipe, stage.setting.chat, read, weight_map)

@@ -1,0 +1,86 @@
+"""Which rows each step takes, its learning rate, and when to save and evaluate: all functions of the step's number."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from tuner.recipe.schema import Recipe
+from tuner.seeds import derive
+
+
+@lru_cache(maxsize=4)
+def permutation(count: int, seed: int, *purpose: object) -> np.ndarray:
+    # NumPy promises that RandomState's streams never change, which a resumed run relies on.
+    return np.random.RandomState(derive(seed, *purpose) % 2**32).permutation(count)
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    """Each epoch has every row once, so its last step may be short."""
+
+    rows: int
+    per_step: int
+    seed: int
+    shuffle: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.per_step)
+
+    def indices(self, step: int) -> list[int]:
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        order = permutation(self.rows, self.seed, "rows", epoch) if self.shuffle else range(self.rows)
+        return [int(index) for index in order[place * self.per_step : (place + 1) * self.per_step]]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    recipe: Recipe
+    order: RowOrder
+    total_steps: int
+    warmup_steps: int
+    critic_warmup_steps: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, rows: int) -> "Schedule":
+        train = recipe.train
+        per_step = recipe.rollout.prompts_per_step if recipe.is_rl else train.global_batch_size
+        assert per_step, "the recipe is not resolved"
+        order = RowOrder(rows, per_step, recipe.seed, recipe.data.shuffle)
+        total = train.max_steps or _rounded_up(train.epochs * order.steps_per_epoch)
+        return cls(recipe, order, total, _count(train.warmup_steps, total), _count(recipe.critic.warmup_steps, total))
+
+    def rates(self, step: int) -> dict[str, float]:
+        train, share = self.recipe.train, self._share_of_peak(step)
+        rates = {"policy": (train.learning_rate or 0.0) * share * (step > self.critic_warmup_steps)}
+        if self.recipe.stage == "ppo":
+            rates["critic"] = (self.recipe.critic.learning_rate or 0.0) * share
+        return rates
+
+    def saves_at(self, step: int) -> bool:
+        return self._is_due(step, self.recipe.train.save_steps)
+
+    def evaluates_at(self, step: int) -> bool:
+        return self._is_due(step, self.recipe.train.eval_steps) if step else self.recipe.train.eval_at_start
+
+    def _is_due(self, step: int, every: float | None) -> bool:
+        return step == self.total_steps or bool(every and step % _count(every, self.total_steps) == 0)
+
+    def _share_of_peak(self, step: int) -> float:
+        """No step has rate 0: the peak comes just after the warm-up, and the floor on the last step."""
+        train = self.recipe.train
+        if step <= self.warmup_steps:
+            return step / (self.warmup_steps + 1)
+        done = (step - self.warmup_steps - 1) / max(1, self.total_steps - self.warmup_steps - 1)
+        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.lr_scheduler]
+        return 1.0 if left == 1 else train.min_lr_ratio + (1 - train.min_lr_ratio) * left
+
+
+def _count(steps: float, total: int) -> int:
+    return _rounded_up(steps * total) if 0 < steps < 1 else int(steps)
+
+
+def _rounded_up(value: float) -> int:
+    return max(1, math.ceil(round(value, 9)))  # 0.1 x 30 is a hair above 3
