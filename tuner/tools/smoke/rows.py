@@ -1,0 +1,107 @@
+"""The rows of a rehearsal: the real ones where they can be reached, and else made-up ones of the stage's kind."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from tuner.data import hub
+from tuner.data.examples import Example
+from tuner.data.files.reading import SUFFIXES, suffix_of
+from tuner.data.sources import _choose_split, open_source
+from tuner.errors import InputError
+from tuner.recipe import keys, paths
+from tuner.recipe.schema import Recipe, Source
+from tuner.stages.reward_functions import load_functions
+from tuner.tools.smoke.notes import Notes
+
+SOURCE_KEYS = ("data.train", "data.eval", "ppo.ptx_data")
+
+_MOST_BYTES = 8 * 2**20  # of a local source, to check all of it; that takes some seconds
+_SAMPLE_ROWS = 256
+
+
+class Rows:
+    def __init__(self, folder: Path, notes: Notes) -> None:
+        self._folder, self._notes = folder, notes
+        self._numbers = count(1)
+
+    def changes(self, recipe: Recipe) -> dict[str, Any]:
+        """Return the keys that give a stage sources which are all on this disk, and quick to read."""
+        changes: dict[str, Any] = {"data.columns": {}}  # each real source takes them along; made-up rows need none
+        for key in SOURCE_KEYS:
+            if isinstance(sources := keys.get(recipe, keys.split(key)), list):
+                changes[key] = [self._source(source, key, recipe).model_dump(exclude_unset=True) for source in sources]
+        if [(source["path"], source.get("max_rows")) for source in changes["data.train"]] != [
+            (source.path, source.max_rows) for source in recipe.data.train
+        ]:
+            changes["data.slice"] = None  # a thin slice of a sample would be empty
+        return changes
+
+    def _source(self, source: Source, key: str, recipe: Recipe) -> Source:
+        for_eval, is_ptx = key == "data.eval", key == "ppo.ptx_data"
+        source = source.model_copy(update={"columns": ({} if is_ptx else recipe.data.columns) | source.columns})
+        if paths.find(source.path, None):
+            return self._local(source, for_eval)
+        is_hub_id = hub.is_hub_id(source.path) and suffix_of(Path(source.path)) not in SUFFIXES
+        if is_hub_id and (rows := _hub_rows(source, for_eval)):
+            self._notes.replaced[source.path] = "its first rows"
+            return Source(path=self._save(source.path, rows), columns=source.columns)
+        self._notes.absent[source.path] = "made-up rows"
+        first = _SAMPLE_ROWS if for_eval else 0
+        columns = _function_columns(recipe) if recipe.is_rl and not is_ptx else []
+        return Source(path=self._save(source.path, _made_up_rows("sft" if is_ptx else recipe.stage, first, columns)))
+
+    def _local(self, source: Source, for_eval: bool) -> Source:
+        reader = open_source(source, {}, for_eval=for_eval)
+        is_short = reader.files and sum(file.stat().st_size for file in reader.files) <= _MOST_BYTES
+        if is_short or (source.max_rows or _SAMPLE_ROWS + 1) <= _SAMPLE_ROWS:
+            return source
+        self._notes.replaced[source.path] = f"its first {_SAMPLE_ROWS} rows; `tuner data` checks them all"
+        return source.model_copy(update={"max_rows": _SAMPLE_ROWS})
+
+    def _save(self, name: str, rows: Iterable[dict[str, Any]]) -> str:
+        path = self._folder / f"rows-{next(self._numbers)}-{Path(name).stem.strip('*?[]')}.jsonl"
+        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows), encoding="utf-8")
+        return str(path)
+
+
+def _hub_rows(source: Source, for_eval: bool) -> list[dict[str, Any]]:
+    """Return the first rows of a hub dataset without downloading the rest, or none if it cannot be reached."""
+    import datasets
+
+    most = min(source.max_rows or _SAMPLE_ROWS, _SAMPLE_ROWS)
+    if hub.why_unreachable(source.path, source.revision, "dataset"):
+        try:
+            splits = hub.load_dataset(source.path, source.subset, None, source.revision)
+        except InputError:  # nor is it in the cache
+            return []
+        return list(islice(splits[_choose_split(source, splits, for_eval)], most))
+    try:
+        splits = datasets.load_dataset(source.path, source.subset, revision=source.revision, streaming=True)
+        return list(islice(splits[_choose_split(source, splits, for_eval)], most))
+    except OSError:  # gated, or the connection was lost
+        return []
+    except ValueError as error:  # such as a subset that it does not have
+        raise InputError(f"{source.path}: does not load as a dataset: {hub.first_line(error)}") from None
+
+
+def _made_up_rows(stage: str, first: int, columns: list[str]) -> Iterator[dict[str, Any]]:
+    for number in range(first, first + 32):
+        prompt = f"Add {number} to 2{', please' * (number % 3)}."
+        right, wrong = f" That makes {number + 2}.", f" It is {number}, I think."
+        if stage == "sft":
+            yield {"prompt": prompt, "completion": right}
+        elif stage == "kto":
+            yield {"prompt": prompt, "completion": right if number % 2 else wrong, "label": bool(number % 2)}
+        elif stage in ("reward", "dpo"):
+            yield {"prompt": prompt, "chosen": right, "rejected": wrong}
+        else:
+            yield {"prompt": prompt} | dict.fromkeys(columns, str(number + 2))
+
+
+def _function_columns(recipe: Recipe) -> list[str]:
+    """Name the columns that the reward functions cannot be called without."""
+    functions = load_functions(recipe.reward.functions)
+    return [name for function in functions for name in function.missing_columns(Example(()))]
