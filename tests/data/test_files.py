@@ -69,6 +69,11 @@ def test_a_table_without_a_header_is_mapped_by_position(bench):
         bench.prepare(None, "ppo", train=path)
 
 
+def test_a_title_is_not_taken_for_a_row_of_a_table_without_a_header(bench):
+    with pytest.raises(InputError, match=r"a\.tsv:1: this looks like a title"):
+        bench.prepare(None, "ppo", train=bench.file("Reviews\t\ngood\t1\nbad\t0\n", "a.tsv"), columns={"prompt": 0})
+
+
 def test_a_text_file_has_a_row_for_each_line(bench):
     assert bench.shown(train=bench.file("one\n\ntwo \r\n", "a.txt")) == ["<s>«one</s>»", "<s>«two </s>»"]
 
@@ -79,6 +84,7 @@ def test_a_text_file_has_a_row_for_each_line(bench):
         ("a.csv", "prompt,completion\nq,a\nq,a,b\n", "a.csv:3: 3 cells for 2 columns"),
         ("a.csv", "prompt,completion\nq,a\nq,a\nTotal 2\n", "a.csv:4: one cell for 2 columns"),
         ("a.csv", 'prompt,completion\nq,a\n"q,a\nq,a\n', "a.csv:3: a quoted cell does not close"),
+        ("a.csv", "prompt,completion\nq,1\nq,2\nTotal,3\n", "a.csv:4: this looks like a spreadsheet's row of totals"),
         ("a.csv", "prompt,completion,prompt\nq,a,b\n", "`prompt` twice"),
         ("a.csv", "prompt,completion\nшиш,жизнь\n".encode("cp1251"), "a.csv:2: not UTF-8"),
         ("a.csv", "prompt,completion\né,a\n".encode() + "é,a\n".encode("cp1252"), "a.csv:3: not UTF-8"),

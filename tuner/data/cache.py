@@ -16,9 +16,13 @@ from tuner.errors import InputError
 Loaded = TypeVar("Loaded")
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("TUNER_CACHE") or "~/.cache/tuner").expanduser()
+
+
 def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], Loaded]) -> Loaded:
     """Return `load(folder)`, after `build(folder)` if the folder for `key` is missing or damaged."""
-    root = Path(os.environ.get("TUNER_CACHE") or "~/.cache/tuner").expanduser() / "data"
+    root = cache_root() / "data"
     name = hashlib.sha256(json.dumps([_code_digest(), key], sort_keys=True).encode()).hexdigest()[:32]
     folder, draft = root / name, root / f"{name}.draft"
     try:

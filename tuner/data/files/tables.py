@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from tuner.data.columns import fold_name, is_known, positional_name
@@ -44,9 +44,24 @@ def read(path: Path, encoding: str, usual_delimiter: str, mapping: Columns, note
         header, names = sample[header_at], _names(path, sample[header_at])
         if header_at:
             notes.append(f"{path}: skipped {header_at} lines above the header.")
-    for line, cells in islice(_rows(path, encoding, dialect), 0 if header_at is None else header_at + 1, None):
-        if cells != header:  # exports repeat it on each page
+    rows = islice(_rows(path, encoding, dialect), 0 if header_at is None else header_at + 1, None)
+    for number, ((line, cells), (next_line, _)) in enumerate(pairwise(chain(rows, [(0, [])]))):
+        if number == 0 and header is None and _starts_with_title(sample):
+            yield Record(f"{path}:{line}", problem="this looks like a title. Remove it, or add a header under it")
+        elif not next_line and _is_total(cells):
+            yield Record(f"{path}:{line}", problem="this looks like a spreadsheet's row of totals. Remove it")
+        elif cells != header:  # exports repeat it on each page
             yield _record(f"{path}:{line}", names, cells, dialect)
+
+
+def _starts_with_title(sample: list[list[str]]) -> bool:
+    first, *rest = (sum(bool(cell.strip()) for cell in cells) for cells in sample)
+    return first == 1 < min(rest, default=0)
+
+
+def _is_total(cells: list[str]) -> bool:
+    has_words = any(letter.isalpha() for cell in cells[1:] for letter in cell)
+    return fold_name(cells[0]) in ("total", "totals", "grandtotal") and not has_words
 
 
 def _record(origin: str, names: list[str], cells: list[str], dialect: _Dialect) -> Record:
