@@ -127,7 +127,7 @@ class StandIns:
             record = original.read(stored.RECORD)
             self._notes.replaced[name] = f"{description}, from its config"
         else:
-            options = _guessed_options(recipe, base, self._targets)
+            options = self._guessed_options(recipe, base)
             record = recipe.model.model_dump(include={"rope_scaling"})
             self._notes.absent[name] = description
         labels = [str(index) for index in range(outputs)] if scores else None
@@ -135,6 +135,16 @@ class StandIns:
         base.adapters.append(adapter)
         self._places[name] = str(adapter.folder), base
         return self._places[name]
+
+    def _guessed_options(self, recipe: Recipe, base: Base) -> dict[str, Any]:
+        """An adapter that is trained further must have the shape that the recipe gives it."""
+        lora = recipe.lora if recipe.lora and not recipe.lora.new_adapter else Lora()
+        return {
+            "r": lora.r,
+            "lora_alpha": lora.alpha or 2 * lora.r,
+            "target_modules": self._targets("lora", lora, base),
+            "modules_to_save": lora.modules_to_save or None,
+        }
 
     def _targets(self, key: str, lora: Lora, base: Base) -> str | list[str]:
         """Keep LoRA targets as they are, unless they could fail on the stand-in while the real model has them."""
@@ -153,17 +163,6 @@ class StandIns:
     def _new_folder(self, name: str) -> Path:
         words = re.findall(r"[\w.-]+", name)[-2:]
         return self._folder / "-".join([str(len(self._places) + 1), *words])
-
-
-def _guessed_options(recipe: Recipe, base: Base, fitted: Any) -> dict[str, Any]:
-    """An adapter that is trained on must have the shape that the recipe gives it."""
-    lora = recipe.lora if recipe.lora and not recipe.lora.new_adapter else Lora()
-    return {
-        "r": lora.r,
-        "lora_alpha": lora.alpha or 2 * lora.r,
-        "target_modules": fitted("lora", lora, base),
-        "modules_to_save": lora.modules_to_save or None,
-    }
 
 
 def _fits(lora: Lora, config: PretrainedConfig) -> bool:

@@ -51,7 +51,8 @@ def prepare(pipeline: Pipeline, only: str | None = None) -> Rehearsal:
     models.write(group)
 
     whole = replace(pipeline, output_dir=str(folder), stages=stages)
-    return Rehearsal(replace(whole, stages={name: _shrunk(whole, name, ranks, models) for name in stages}), notes)
+    small = {name: _shrunk(whole, name, ranks, models, rows) for name in stages}
+    return Rehearsal(replace(whole, stages=small), notes)
 
 
 def _chosen(pipeline: Pipeline, only: str | None) -> list[str]:
@@ -87,12 +88,13 @@ def _clear(folder: Path, stages: dict[str, Recipe]) -> None:
         (folder / STAND_INS).mkdir()
 
 
-def _shrunk(pipeline: Pipeline, name: str, ranks: int, models: StandIns) -> Recipe:
+def _shrunk(pipeline: Pipeline, name: str, ranks: int, models: StandIns, rows: Rows) -> Recipe:
     recipe, chat, start = pipeline.stages[name], chat_for_stage(pipeline, name), model_for_stage(pipeline, name)
     real = resolve(recipe.model_copy(update={"model": start}), ranks, on_gpu=False)
-    shrinking.check_data(real, chat, models.has_real_tokenizer(start.name_or_path))
+    longest = shrinking.checked_length(
+        real, chat, models.has_real_tokenizer(start.name_or_path) and rows.are_real(real)
+    )
     if real.model.rope_scaling:  # its factor may come from a length that is about to be cut
         recipe = changed(recipe, {"model.rope_scaling": real.model.rope_scaling.model_dump()})
     recipe = shrinking.shrunk(recipe, ranks)
-    assert real.data.max_length
-    return changed(recipe, shrinking.data_changes(recipe, chat, real.data.max_length))
+    return changed(recipe, shrinking.data_changes(recipe, chat, longest))

@@ -26,6 +26,7 @@ class Rows:
     def __init__(self, folder: Path, notes: Notes) -> None:
         self._folder, self._notes = folder, notes
         self._numbers = count(1)
+        self._made_up: set[str] = set()
 
     def changes(self, recipe: Recipe) -> dict[str, Any]:
         """Return the keys that give a stage sources which are all on this disk, and quick to read."""
@@ -39,6 +40,9 @@ class Rows:
             changes["data.slice"] = None  # a thin slice of a sample would be empty
         return changes
 
+    def are_real(self, recipe: Recipe) -> bool:
+        return self._made_up.isdisjoint(paths.input_paths(recipe))
+
     def _source(self, source: Source, key: str, recipe: Recipe) -> Source:
         for_eval, is_ptx = key == "data.eval", key == "ppo.ptx_data"
         source = source.model_copy(update={"columns": ({} if is_ptx else recipe.data.columns) | source.columns})
@@ -51,7 +55,9 @@ class Rows:
         self._notes.absent[source.path] = "made-up rows"
         first = _SAMPLE_ROWS if for_eval else 0
         columns = _function_columns(recipe) if recipe.is_rl and not is_ptx else []
-        return Source(path=self._save(source.path, _made_up_rows("sft" if is_ptx else recipe.stage, first, columns)))
+        path = self._save(source.path, _made_up_rows("sft" if is_ptx else recipe.stage, first, columns))
+        self._made_up.add(path)
+        return Source(path=path)
 
     def _local(self, source: Source, for_eval: bool) -> Source:
         reader = open_source(source, {}, for_eval=for_eval)

@@ -5,6 +5,7 @@ from typing import Any
 from tuner.data.chat import Chat
 from tuner.data.prepare import prepare, refusals
 from tuner.errors import InputError
+from tuner.models.config import context_length, load_config
 from tuner.recipe import keys
 from tuner.recipe.loading import changed
 from tuner.recipe.schema import Recipe
@@ -17,12 +18,18 @@ _NEW_TOKENS = 8
 _LENGTHS = (128, 512, 2048)
 
 
-def check_data(recipe: Recipe, chat: Chat, has_real_tokenizer: bool) -> None:
-    """Refuse whatever the real run would. Lengths say nothing where each byte is a token."""
-    if has_real_tokenizer:
+def checked_length(recipe: Recipe, chat: Chat, lengths_are_real: bool) -> int:
+    """Refuse the data that the real run would, and return the most tokens that a rehearsed row may have.
+
+    The recipe's limits say nothing of made-up rows, or where each byte is a token. Those get room beyond them.
+    """
+    assert recipe.data.max_length
+    if lengths_are_real:
         prepare(recipe, chat)
-    else:
-        prepare(changed(recipe, {"data.overlong": "truncate"}), chat, check=False)
+        return recipe.data.max_length
+    prepare(changed(recipe, {"data.overlong": "truncate"}), chat, check=False)
+    context = context_length(load_config(recipe.model.name_or_path))
+    return max(recipe.data.max_length, min(context or _LENGTHS[-1], _LENGTHS[-1]))
 
 
 def shrunk(recipe: Recipe, ranks: int) -> Recipe:
@@ -55,9 +62,9 @@ def shrunk(recipe: Recipe, ranks: int) -> Recipe:
     return changed(recipe, changes)
 
 
-def data_changes(recipe: Recipe, chat: Chat, real_length: int) -> dict[str, Any]:
+def data_changes(recipe: Recipe, chat: Chat, longest: int) -> dict[str, Any]:
     """Take the first rows of each source, at the shortest length that leaves some usable; failing that, all rows."""
-    lengths = [*(length for length in _LENGTHS if length < real_length), real_length]
+    lengths = [*(length for length in _LENGTHS if length < longest), longest]
     options = [_few_rows(recipe) | _length(recipe, length) for length in lengths]
     for changes in options:
         try:
@@ -65,7 +72,7 @@ def data_changes(recipe: Recipe, chat: Chat, real_length: int) -> dict[str, Any]
                 return changes
         except InputError:  # as when these few rows have one prompt, and none can be held out
             break
-    return _length(recipe, real_length)
+    return _length(recipe, longest)
 
 
 def _few_rows(recipe: Recipe) -> dict[str, Any]:
