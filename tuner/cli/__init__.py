@@ -17,7 +17,12 @@ from tuner.errors import Stopped, TunerError
 COMMANDS = {
     "train": "train:train",
     "validate": "recipes:validate",
+    "plan": "plan:plan",
     "data": "data:data",
+    "export": "use:export",
+    "chat": "use:chat",
+    "generate": "use:generate",
+    "eval": "use:eval_",
     "report": "report:report",
     "ds-config": "dsconfig:ds_config",
     "import": "importing:import_",

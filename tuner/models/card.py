@@ -1,12 +1,21 @@
 """The model card that lies beside a result: what it is, how to load it and how to serve it."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
+from tuner.models.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+
+Record = dict[str, Any]  # the content of a result's tuner.json
+
 _METHODS = {"sft": "supervised fine-tuning", "reward": "reward modelling"}
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes, but for 1
+_EXPORTED = "~/tuned-model"
 
 
-def needs_export(record: dict[str, Any]) -> str | None:
+def needs_export(record: Record) -> str | None:
     """Why an adapter alone does not give the trained model, if it does not."""
     scaling = record.get("rope_scaling")
     if record["adapter"] and scaling and scaling["factor"] != 1:
@@ -14,46 +23,79 @@ def needs_export(record: dict[str, Any]) -> str | None:
     return None
 
 
-def model_card(record: dict[str, Any]) -> str:
-    """`record` is the content of the result's tuner.json."""
+def model_card(record: Record, folder: Path) -> str:
+    """`folder` already holds the weights."""
+    is_local = Path(record["base"]).exists()
+    base = str(Path(record["base"]).resolve()) if is_local else record["base"]  # the lines run in another folder
     method = _METHODS.get(record["stage"], record["stage"].upper())
     kind = "A LoRA adapter for" if record["adapter"] else "A fine-tune of"
     lines = ["---", f"library_name: {'peft' if record['adapter'] else 'transformers'}"]
-    lines += [] if Path(record["base"]).is_absolute() else [f"base_model: {record['base']}"]
+    lines += [] if is_local else [f"base_model: {base}"]
+    lines += [f"pipeline_tag: {'text-classification' if _scores(record) else 'text-generation'}"]
     lines += [f"tags: [tuner, {record['stage']}]", "---", ""]
-    lines += [f"{kind} `{record['base']}`, trained by {method} with tuner.", ""]
-    lines += ["## Load", "", "From this folder:", "", "```python", *_load_lines(record), "```", ""]
-    lines += ["## Serve", "", *_serve_lines(record), ""]
+    lines += [f"{kind} `{base}`, trained by {method} with tuner. Run the lines below in this folder.", ""]
+    if record.get("ema") or folder.name == "ema":
+        lines += ["The weights are the moving average over training.", ""]
+    if reason := needs_export(record):
+        lines += ["## Load and serve", "", *_export_first(record, reason), ""]
+    else:
+        lines += ["## Load", "", "```python", *_load_lines(record, base), "```", ""]
+        lines += ["## Serve", "", *_serve_lines(record, base, folder), ""]
     return "\n".join(lines)
 
 
-def _load_lines(record: dict[str, Any]) -> list[str]:
-    scores = record["stage"] == "reward"
-    auto = "AutoModelForSequenceClassification" if scores else "AutoModelForCausalLM"
-    lines = [f"from transformers import {auto}, AutoTokenizer", "", 'tokenizer = AutoTokenizer.from_pretrained(".")']
+def _scores(record: Record) -> bool:
+    return record["stage"] == "reward"
+
+
+def _load_lines(record: Record, base: str) -> list[str]:
+    auto = "AutoModelForSequenceClassification" if _scores(record) else "AutoModelForCausalLM"
+    trust = ", trust_remote_code=True" if record.get("trust_remote_code") else ""
+    lines = [f"from transformers import {auto}, AutoTokenizer", ""]
+    lines.append(f'tokenizer = AutoTokenizer.from_pretrained("."{trust})')
     if not record["adapter"]:
-        lines.append(f'model = {auto}.from_pretrained(".")')
+        lines.append(f'model = {auto}.from_pretrained("."{trust})')
     else:
-        options = ", num_labels=1" if scores else ""
+        options = ", num_labels=1" if _scores(record) else ""
         options += f", revision={record['revision']!r}" if record.get("revision") else ""
-        lines = ["from peft import PeftModel", *lines, f"base = {auto}.from_pretrained({record['base']!r}{options})"]
+        lines = ["from peft import PeftModel", *lines, f"base = {auto}.from_pretrained({base!r}{options}{trust})"]
         lines += ["base.resize_token_embeddings(len(tokenizer))"] if record.get("resized") else []
         lines.append('model = PeftModel.from_pretrained(base, ".")')
-    if scores:
+    if _scores(record):
         lines.append("model.config.pad_token_id = None  # score one unpadded row at a time, at its last token")
+    elif record["adapter"]:
+        lines[1] += ", GenerationConfig"
+        lines.append('base.generation_config = GenerationConfig.from_pretrained(".")  # the stop tokens')
     return lines
 
 
-def _serve_lines(record: dict[str, Any]) -> list[str]:
-    scores = record["stage"] == "reward"
-    runner = " --runner pooling" if scores else ""
+def _serve_lines(record: Record, base: str, folder: Path) -> list[str]:
     if not record["adapter"]:
-        return ["```sh", f"vllm serve .{runner}", "```"]
-    reason = needs_export(record)
-    if reason is None and (scores or record.get("whole_modules")):
-        reason = "it holds whole layers beside its LoRA weights, which vLLM does not load from an adapter"
-    if reason:
-        commands = ["tuner export . -o ../exported", f"vllm serve ../exported{runner}"]
-        return [f"Export it first: {reason}.", "", "```sh", *commands, "```"]
-    options = "--enable-lora --max-lora-rank 256 --lora-modules tuned=. --tokenizer ."
-    return ["```sh", f"vllm serve {record['base']} {options}", "```"]
+        return ["```sh", _serve(record, "."), "```"]
+    rank = read_json(folder / ADAPTER_CONFIG)["r"]
+    if _scores(record) or record.get("whole_modules"):
+        return _export_first(record, "it holds whole layers beside its LoRA weights")
+    if _adapts_embeddings(folder):
+        return _export_first(record, "it has LoRA on the embeddings or the head, which vLLM takes for few models")
+    if rank > _VLLM_RANKS[-1]:
+        return _export_first(record, f"its rank is {rank}, and vLLM takes at most {_VLLM_RANKS[-1]}")
+    options = f" --revision {shlex.quote(record['revision'])}" if record.get("revision") else ""
+    options += f" --enable-lora --max-lora-rank {next(limit for limit in _VLLM_RANKS if limit >= rank)}"
+    options += " --lora-modules tuned=. --tokenizer . --generation-config ."
+    return ["```sh", _serve(record, shlex.quote(base)) + options, "```", "", "Ask for the model `tuned`."]
+
+
+def _adapts_embeddings(folder: Path) -> bool:
+    with safe_open(folder / ADAPTER_WEIGHTS, framework="pt") as file:
+        names = file.keys()
+    return any(part in name for name in names for part in (".lora_embedding_", ".lm_head.", ".embed_out."))
+
+
+def _export_first(record: Record, reason: str) -> list[str]:
+    commands = [f"tuner export . -o {_EXPORTED}", _serve(record, _EXPORTED)]
+    return [f"Export it first: {reason}.", "", "```sh", *commands, "```"]
+
+
+def _serve(record: Record, model: str) -> str:
+    flags = " --runner pooling" * _scores(record) + " --trust-remote-code" * bool(record.get("trust_remote_code"))
+    return f"vllm serve {model}{flags}"

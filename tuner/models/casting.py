@@ -29,6 +29,19 @@ def cast_roles(recipe: Recipe, chat: Chat | None, shapes: bool = False) -> Cast:
     return casting.cast
 
 
+def cast_frozen(recipe: Recipe, chat: Chat | None) -> Cast:
+    """The recipe's model as it is stored, and its reward model if it has one. Nothing trains."""
+    casting = _Casting(recipe.model_copy(update={"lora": None}), chat, shapes=False)
+    casting.policy()
+    host = casting.cast.hosts["policy"]
+    host.rate = None
+    host.adapters = {name: AdapterSpec(adapter.saved) for name, adapter in host.adapters.items()}
+    host.heads = {name: replace(head, rate=None) for name, head in host.heads.items()}
+    if recipe.is_rl and recipe.reward.model:
+        casting.reward()
+    return casting.cast
+
+
 def needs_reference(recipe: Recipe) -> bool:
     if recipe.stage == "grpo":  # without a penalty, KL is still worth logging where it costs no memory
         return bool(recipe.grpo.kl_coef) or recipe.uses_lora or recipe.reference != Reference()

@@ -11,7 +11,8 @@ from unittest.mock import patch
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.integrations import deepspeed as integration
 
 from tuner.distributed import shards, world
@@ -36,6 +37,18 @@ def as_published(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tens
     """Undo what loading did to names and shapes, such as fusing experts. `save_pretrained` needs the whole model."""
     with patch.object(model, "_weight_conversions", None, create=True):
         return revert_weight_conversion(model, tensors)
+
+
+def loaded_names(model: Any, keys: list[str]) -> dict[str, tuple[str, bool]]:
+    """For each key of a file: the weight that loading makes of it, and whether it is fused or split on the way.
+
+    `from_pretrained` does this only while it loads everything.
+    """
+    rules, own = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    found = {key: rename_source_key(key, renamings, converters, model.base_model_prefix, own) for key in keys}
+    return {key: (key, False) if key in own else (name, rule is not None) for key, (name, rule) in found.items()}
 
 
 @contextmanager

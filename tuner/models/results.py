@@ -46,9 +46,10 @@ def write_result(
             "rope_scaling": model.rope_scaling.model_dump() if model.rope_scaling else None,
             "resized": role.backbone.model.config.vocab_size != role.backbone.host.config.vocab_size,
             "whole_modules": sorted(role.backbone.adapters.swapped),
+            "trust_remote_code": model.trust_remote_code,
         }
         write_json(folder / stored.RECORD, record)
-        (folder / "README.md").write_text(model_card(record), encoding="utf-8")
+        (folder / "README.md").write_text(model_card(record, folder), encoding="utf-8")
 
 
 def _write_model(folder: Path, role: Role, read: Reader, weight_map: dict[str, str] | None) -> None:

@@ -1,6 +1,7 @@
 """Each rank's log file, which takes all that libraries say. The terminal gets tuner's own messages, from rank 0."""
 
 import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
@@ -33,6 +34,13 @@ def logging_to(folder: Path) -> Iterator[None]:
         except Exception:
             console.log.exception("The run ended early.")
             raise
+
+
+@contextmanager
+def without_logs() -> Iterator[None]:
+    """Keep the libraries off the terminal, for a command that has no run folder to write to."""
+    with tempfile.TemporaryDirectory(prefix="tuner-") as folder, logging_to(Path(folder)):
+        yield
 
 
 def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:

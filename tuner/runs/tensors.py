@@ -24,10 +24,14 @@ class Piece:
 
 
 def write_shards(
-    folder: Path, stem: str, pieces: list[Piece], convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+    folder: Path,
+    stem: str,
+    pieces: list[Piece],
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
+    shard_bytes: int | None = None,
 ) -> dict[str, str]:
     """All ranks call this. Return the file of each tensor."""
-    groups = _grouped(pieces, min(SHARD_BYTES, -(-sum(piece.size for piece in pieces) // world.size())))
+    groups = _grouped(pieces, min(shard_bytes or SHARD_BYTES, -(-sum(piece.size for piece in pieces) // world.size())))
     files: dict[str, str] = {}
     for first in range(0, len(groups), world.size()):
         mine = {}
@@ -38,9 +42,9 @@ def write_shards(
                     mine[piece.name] = tensor.to("cpu", copy=True)
         if mine:
             name = f"{stem}-{first + world.rank() + 1:05d}-of-{len(groups):05d}.safetensors"
-            tensors = {key: tensor.contiguous() for key, tensor in convert(mine).items()}
-            _save(tensors, folder / name)
-            files |= dict.fromkeys(tensors, name)
+            mine = {key: tensor.contiguous() for key, tensor in convert(mine).items()}
+            _save(mine, folder / name)
+            files |= dict.fromkeys(mine, name)
     return {key: name for part in world.gather(files) for key, name in part.items()}
 
 

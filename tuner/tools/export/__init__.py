@@ -1,0 +1,115 @@
+"""`tuner export`: write a result as a stand-alone model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import custom_object_save
+
+from tuner import console
+from tuner.data.chat import Chat, load_chat
+from tuner.errors import InputError, RunError
+from tuner.models import internals, stored
+from tuner.models.card import model_card
+from tuner.models.casting import cast_frozen
+from tuner.models.loading import DTYPES
+from tuner.recipe.loading import changed
+from tuner.runs.checkpoint import Checkpoint
+from tuner.runs.files import whole_folder, write_json
+from tuner.runs.logs import without_logs
+from tuner.runs.tensors import write_shards
+from tuner.tools.export.merging import Merged
+from tuner.tools.results import Result
+
+
+@without_logs()
+def export(
+    result: Result,
+    folder: Path,
+    shard_bytes: int,
+    *,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    overrides: Sequence[str] = (),
+) -> None:
+    """`dtype` defaults to the precision that the run trained in."""
+    if overrides and not result.is_adapter:
+        raise InputError(f"{overrides[0]}: has no effect, since {result.path} is a whole model. Remove it.")
+    result = result.overridden(overrides, ["model.name_or_path", "model.revision"])
+    folder = folder.resolve()
+    _check_folder(folder, result, overwrite)
+    model = result.model()
+    recipe = changed(result.recipe, {"model": model.model_dump(), "reward.model": None})
+    host = cast_frozen(recipe, None).hosts["policy"]
+    merged = Merged(replace(host, dtype=dtype or model.dtype, attention="eager"))
+    chat = load_chat(model)
+    if model.quantize:
+        console.warn("The adapter was trained on a 4-bit base and is merged into the full one, so logits will differ.")
+    console.say(
+        f"Exporting {result.path}: {sum(piece.size for piece in merged.pieces) / 1e9:.2f} GB in {merged.host.dtype}"
+    )
+    try:
+        with whole_folder(folder) as draft:
+            _write_weights(draft, merged, shard_bytes)
+            _write_config(draft, merged, chat)
+            chat.save(draft)
+            _write_record(draft, result, merged.host.dtype)
+    except OSError as error:
+        raise RunError(f"{folder}: cannot be written: {error.strerror or error}. Choose another -o.") from None
+
+
+def _check_folder(folder: Path, result: Result, overwrite: bool) -> None:
+    for source in (result.path, Path(result.model().name_or_path).resolve()):
+        if source.is_relative_to(folder) or (source.is_dir() and folder.is_relative_to(source)):
+            raise InputError(f"-o: {folder} overlaps {source}, which the export reads. Choose another folder.")
+    if sealed := next((parent for parent in folder.parents if Checkpoint.is_at(parent)), None):
+        raise InputError(f"-o: {folder} is inside {sealed}, which training may replace. Choose another folder.")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"-o: {folder} is a file. Name a folder.")
+    if not folder.exists() or not any(folder.iterdir()):
+        return
+    record = stored.record(str(folder))
+    if not record.get("exported"):
+        raise InputError(f"-o: {folder} is not empty, and is no earlier export. Choose another folder.")
+    if not overwrite:
+        raise InputError(f"-o: {folder} holds an earlier export. Add --overwrite to replace it.")
+    if added := sorted(set(_files_in(folder)) - set(record["files"])):
+        raise InputError(f"-o: tuner did not write {folder / added[0]}, and would remove it. Move it away.")
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def _write_weights(folder: Path, merged: Merged, shard_bytes: int) -> None:
+    files = write_shards(folder, "model", merged.pieces, partial(internals.as_published, merged.model), shard_bytes)
+    if len(names := set(files.values())) == 1:
+        (folder / names.pop()).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": sum(piece.size for piece in merged.pieces)}, "weight_map": files}
+        write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_config(folder: Path, merged: Merged, chat: Chat) -> None:
+    host, model = merged.host, merged.model
+    config: Any = host.config
+    config.architectures, config.dtype = [type(model).__name__], DTYPES[host.dtype]
+    config.vocab_size = model.config.vocab_size
+    if host.classifier:
+        config.num_labels = 1
+        # transformers scores the last token that is not padding, so padding must not be a token that rows end in.
+        pad = chat.tokenizer.pad_token_id
+        config.pad_token_id = None if pad in (*chat.closing_ids, *chat.stop_ids) else pad
+    else:
+        config.tie_word_embeddings = merged.tied
+    config.save_pretrained(folder)
+    if model.is_custom_code():
+        custom_object_save(model, folder)
+
+
+def _write_record(folder: Path, result: Result, dtype: str) -> None:
+    record = result.record | {"adapter": False, "exported": True, "dtype": dtype}
+    (folder / "README.md").write_text(model_card(record, folder), encoding="utf-8")
+    write_json(folder / stored.RECORD, record | {"files": [*_files_in(folder), stored.RECORD]})

@@ -1,0 +1,129 @@
+"""A base with its adapter folded in, as a list of tensors that are each worked out only when they are written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tuner import console
+from tuner.errors import InputError
+from tuner.models import internals
+from tuner.models.adapters import Adapters
+from tuner.models.heads import REWARD_HEAD
+from tuner.models.loading import DTYPES, embeddings, skeleton
+from tuner.models.specs import HostSpec
+from tuner.runs.tensors import Piece
+from tuner.tools.export.reading import StoredTensor, stored_tensors
+
+
+@dataclass(frozen=True)
+class Update:
+    """What LoRA adds to a weight: scale x left x right, in the weight's own layout."""
+
+    left: Tensor
+    right: Tensor
+    scale: float
+
+
+class Merged:
+    """`pieces` has the model's own names, except for what loading fuses, such as experts: that is copied as stored."""
+
+    def __init__(self, host: HostSpec) -> None:
+        self.host, self.model = host, skeleton(host)
+        self._wanted: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        self._sources: dict[str, StoredTensor] = {}
+        self._updates: dict[str, Update] = {}
+        self._replacements: dict[str, Tensor] = {}
+        self._fused: set[str] = set()
+        self.pieces: list[Piece] = []
+        pair = [f"{path}.weight" for path in embeddings(self.model)]
+        self._find_sources()
+        self._read_adapter()
+        self.tied = len(pair) == 2 and self._settle_tie(*pair)
+        self.pieces += [self._piece(name) for name in self._wanted]
+
+    def _find_sources(self) -> None:
+        tensors = stored_tensors(self.host)
+        for key, (name, is_part) in internals.loaded_names(self.model, list(tensors)).items():
+            if name in self._wanted and is_part:
+                self._fused.add(name)
+                source, dtype = tensors[key], DTYPES[self.host.dtype]
+                size = source.shape.numel() * dtype.itemsize
+                self.pieces.append(Piece(key, size, partial(_worked_out, key, source.read, None, dtype)))
+            elif name in self._wanted:
+                self._sources[name] = tensors[key]
+        self._wanted = {name: tensor for name, tensor in self._wanted.items() if name not in self._fused}
+        # Of weights that share their memory, a file holds one, under any of their names.
+        by_weight = {self._wanted[name]: source for name, source in self._sources.items()}
+        for name, tensor in self._wanted.items():
+            if tensor in by_weight:
+                self._sources.setdefault(name, by_weight[tensor])
+
+    def _read_adapter(self) -> None:
+        spec = self.host.adapters.get("policy")
+        if spec is None or spec.saved is None:
+            return
+        weights = spec.saved.weights
+        # Laying it on the empty model checks its keys and shapes, and gives each layer's scale.
+        for path, layer in Adapters(self.model, self.host.adapters, seed=0).layers.items():
+            self._updates[f"{path}.weight"] = _update(path, layer.base_layer, weights, layer.scaling["policy"])
+        self._replacements = {key: value for key, value in weights.items() if ".lora_" not in key}
+        if self.host.classifier:
+            self._replacements[f"{REWARD_HEAD}.weight"] = spec.saved.head["weight"]
+            if "bias" in spec.saved.head:
+                bias = spec.saved.head["bias"].item()
+                console.warn(f"A sequence classifier's head has no bias. Add {bias:.6g} to get the run's scores.")
+        if fused := self._fused & {*self._updates, *self._replacements}:
+            raise InputError(
+                f"{spec.saved.name}: cannot merge into {min(fused)}, which the base stores in other parts."
+            )
+
+    def _settle_tie(self, embedding: str, head: str) -> bool:
+        """Keep one weight for both only if the two come out the same."""
+        if self._wanted[embedding] is not self._wanted[head] or {embedding, head} & self._updates.keys():
+            return False
+        one, other = self._reader(embedding), self._reader(head)
+        if one is not other and not torch.equal(one(), other()):
+            return False
+        del self._wanted[head]
+        return True
+
+    def _reader(self, name: str) -> Callable[[], Tensor]:
+        """What `name` is before any low-rank update."""
+        if name in self._replacements:
+            return lambda: self._replacements[name]
+        source, shape = self._sources.get(name), self._wanted[name].shape
+        if source is None or source.shape != shape:
+            found = f"has shape {tuple(source.shape)} for {name}, not {tuple(shape)}" if source else f"lacks {name}"
+            raise InputError(f"{self.host.name} {found}. Check that it is the model that the run trained.")
+        return source.read
+
+    def _piece(self, name: str) -> Piece:
+        wanted = self._wanted[name]
+        fetch = partial(_worked_out, name, self._reader(name), self._updates.get(name), wanted.dtype)
+        return Piece(name, wanted.nbytes, fetch)
+
+
+def _update(path: str, layer: nn.Module, weights: dict[str, Tensor], scale: float) -> Update:
+    names = (
+        ("lora_embedding_A", "lora_embedding_B")
+        if isinstance(layer, nn.Embedding)
+        else ("lora_A.weight", "lora_B.weight")
+    )
+    down, up = (weights[f"{path}.{name}"].float() for name in names)
+    inputs_first = isinstance(layer, nn.Embedding | Conv1D)
+    return Update(down.T, up.T, scale) if inputs_first else Update(up, down, scale)
+
+
+def _worked_out(name: str, read: Callable[[], Tensor], update: Update | None, dtype: torch.dtype) -> Tensor:
+    """The sum is taken in fp32, and rounded once."""
+    tensor = read()
+    if update:
+        tensor = tensor.to(torch.float32, copy=True).addmm_(update.left, update.right, alpha=update.scale)
+    tensor = tensor.to(dtype)
+    if dtype == torch.float16 and tensor.isinf().any():
+        raise InputError(f"--dtype: {name} has values that are too large for fp16. Use bf16 or fp32.")
+    return tensor

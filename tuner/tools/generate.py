@@ -1,0 +1,155 @@
+"""`tuner generate`: answer a file of prompts or, with a reward model, score a file of answers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tuner import console
+from tuner.data import columns
+from tuner.data.encoding import Encoder, Overlong
+from tuner.data.examples import Example
+from tuner.data.prepare import prepare
+from tuner.data.report import Report
+from tuner.data.rows import BadRow, Message, Row, Unusable
+from tuner.data.scanning import scan
+from tuner.data.sources import Reader, open_source
+from tuner.distributed import launch
+from tuner.distributed.nodes import layout_of
+from tuner.errors import InputError
+from tuner.rollout.sampler import Request
+from tuner.runs.logs import without_logs
+from tuner.runs.phases import phase
+from tuner.seeds import derive
+from tuner.tools import lineup as lineups
+from tuner.tools.chat import answer_text
+from tuner.tools.lineup import RESULT, START, Lineup, Sampling
+from tuner.tools.results import Result
+from tuner.training.batching import Batcher, Pass
+
+Output = dict[str, Any]
+
+_ROWS_PER_PROGRESS_LINE = 512
+_KEYS = (*lineups.MODEL_KEYS, *lineups.ROW_KEYS, "launch.*")
+
+
+def generate(
+    result: Result, file: str, sampling: Sampling, *, compare: bool = False, overrides: Sequence[str] = ()
+) -> list[Output] | None:
+    """Return one object for each row, in the file's order; None in all processes but the first."""
+    result = lineups.reading(lineups.on_these_devices(result), file)
+    if result.is_reward_model:
+        if compare or sampling != Sampling(system=sampling.system):
+            raise InputError(f"{result.path} is a reward model. It scores rows: remove --compare and sampling flags.")
+        result = result.changed({"data.max_length": lineups.context_of(result), "data.max_prompt_length": None})
+        result = sampling.with_system(result).overridden(overrides, (*_KEYS, "train.micro_batch_*"))
+    else:
+        result = sampling.applied_to(result).overridden(overrides, (*_KEYS, *lineups.LAYOUT_KEYS, "data.prompt_words"))
+    layout = layout_of(result.recipe.launch)
+    rows = (
+        launch.run(layout, _score, result) if result.is_reward_model else launch.run(layout, _answer, result, compare)
+    )
+    return rows if lineups.leads(layout) else None
+
+
+@without_logs()
+def _answer(result: Result, compare: bool) -> list[Output]:
+    lineup = Lineup.of(result, result.first_model() if compare else None)
+    recipe, chat = lineup.recipe, lineup.chat
+    data = prepare(recipe, chat)
+    lineups.say_what_was_left(data.report)
+    examples = [data.train[index] for index in range(len(data.train))]
+    requests = [Request(one.sequences[0].ids, derive(recipe.seed, 0, row, 0)) for row, one in enumerate(examples)]
+    rows: list[Output] = [{"origin": one.origin, "prompt": one.prompt} for one in examples]
+    with lineup.loaded() as roles, phase("rollout"):
+        for label, role in roles.items():
+            generator, prefix = lineup.generator(role), "start_" if label == START else ""
+            for first in range(0, len(rows), _ROWS_PER_PROGRESS_LINE):
+                part = requests[first : first + _ROWS_PER_PROGRESS_LINE]
+                console.say(f"{label}: answering prompts {first + 1:,} to {first + len(part):,} of {len(rows):,}")
+                for row, request, response in zip(rows[first:], part, generator.generate(part), strict=False):
+                    row[f"{prefix}response"] = answer_text(chat, request.prompt, response.ids)
+                    row[f"{prefix}stopped"] = response.stopped
+            del generator  # a tensor-parallel one holds a copy of the model
+    return [row | ({"columns": one.columns} if one.columns else {}) for row, one in zip(rows, examples, strict=True)]
+
+
+@without_logs()
+def _score(result: Result) -> list[Output]:
+    lineup = Lineup.of(result, None)
+    report = Report()
+    scored = list(_answered_rows(lineup, report))
+    report.used = report.examples = len(scored)
+    lineups.say_what_was_left(report)
+    if not scored:
+        raise InputError(f"{lineup.recipe.data.train[0].path}: none of its rows has an answer that can be scored.")
+    rows = [example.sequences for _, example in scored]
+
+    def compute(part: Pass) -> list[list[float]]:
+        sizes = [len(row) for row in part.pick(rows)]
+        return [own.tolist() for own in roles[RESULT].scores(part.sequences).split(sizes)]
+
+    with lineup.loaded() as roles, phase("scoring"):
+        scores = Batcher(lineup.recipe.train).map(rows, compute)
+    return [_scored_row(row, example, own) for (row, example), own in zip(scored, scores, strict=True)]
+
+
+def _answered_rows(lineup: Lineup, report: Report) -> Iterator[tuple[Row, Example]]:
+    """Pairs or single answers, each formatted and cut as in reward training."""
+    data, chat = lineup.recipe.data, lineup.chat
+    reader = open_source(data.train[0], data.columns)
+    kind = "reward" if _holds_pairs(reader) else "sft"
+    source = scan([reader], kind, report, verbatim=not chat.form, skip=data.bad_rows == "skip", keyed=False)
+    encoder = Encoder(chat, data.model_copy(update={"overlong": data.overlong or "truncate"}), "reward")
+    for _, record, _ in source.records(source.sound & (source.sound.cumsum() <= (data.max_rows or report.rows))):
+        try:
+            draft = encoder.draft(source.row(record, reader))
+            outcome = encoder.finish(draft, encoder.tokenize([draft])[0], record.origin)
+        except (BadRow, Unusable, Overlong) as error:
+            if {BadRow: data.bad_rows, Overlong: data.overlong}.get(type(error)) == "error":
+                raise InputError(f"{record.origin}: {error}.") from None
+            report.drop(str(error), record.origin)
+            continue
+        for reason in outcome.shortened:
+            report.shorten(reason, record.origin)
+        yield draft.row, outcome.examples[0]
+
+
+def _holds_pairs(reader: Reader) -> bool:
+    names = next((tuple(record.values) for record in reader.records() if not record.problem), ())
+    try:
+        return bool(columns.detect(names, reader.mapping, "reward"))
+    except BadRow:
+        return False
+
+
+def _scored_row(row: Row, example: Example, scores: list[float]) -> Output:
+    output: Output = {"origin": example.origin, "prompt": row.prompt}
+    texts = [answer[-1]["content"] for answer in row.answers] or [row.text]
+    if len(scores) == 1:
+        return output | {"response": texts[0], "score": scores[0]}
+    return output | {"chosen": texts[0], "chosen_score": scores[0], "rejected": texts[1], "rejected_score": scores[1]}
+
+
+def readable(rows: list[Output]) -> str:
+    """The rows as labelled lines, for a terminal."""
+    return "\n".join("".join(_labelled(label, text) for label, text in _parts(row)) for row in rows)
+
+
+def _parts(row: Output) -> Iterator[tuple[str, str]]:
+    prompt: str | list[Message] = row["prompt"]
+    if isinstance(prompt, str):
+        yield "prompt", prompt
+    else:
+        yield from ((message["role"], message["content"]) for message in prompt if message["role"] != "system")
+    if "chosen" in row:
+        yield from ((side, f"[{row[f'{side}_score']:+.4f}] {row[side]}") for side in ("chosen", "rejected"))
+    elif "score" in row:
+        yield "answer", f"[{row['score']:+.4f}] {row['response']}"
+    else:
+        for label, prefix in ((START, "start_"), (RESULT, "")):
+            if f"{prefix}response" in row:
+                yield label, row[f"{prefix}response"] + ("" if row[f"{prefix}stopped"] else " [cut off]")
+
+
+def _labelled(label: str, text: str) -> str:
+    width = len("assistant: ")
+    return console.printable(f"{label + ':':<{width}}" + text.strip().replace("\n", "\n" + " " * width)) + "\n"

@@ -1,0 +1,181 @@
+"""What chat, generate and eval share: a result and the model it started from, frozen, on the devices at hand."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tuner import console
+from tuner.data.chat import Chat, load_chat
+from tuner.data.report import Report
+from tuner.data.sources import open_source
+from tuner.distributed import world
+from tuner.distributed.nodes import Layout
+from tuner.errors import InputError
+from tuner.jobs.resolve import resolve
+from tuner.models import stored
+from tuner.models.casting import cast_frozen
+from tuner.models.config import context_length, load_config, with_rope_scaling
+from tuner.models.roles import Ensemble, Role
+from tuner.models.specs import AdapterSpec, Cast, RoleSpec
+from tuner.planning.rollout_mode import split_problems
+from tuner.recipe.loading import changed
+from tuner.recipe.schema import Columns, Model, Recipe, Rollout, Source
+from tuner.rollout.modes import Gathered, make_generator
+from tuner.runs.phases import phase
+from tuner.tools.results import Result
+
+RESULT, START = "result", "start"
+DEFAULT_NEW_TOKENS = 256
+
+# The keys that an override may set.
+MODEL_KEYS = ("model.name_or_path", "model.revision", "model.dtype", "model.quantize", "model.attention", "deepspeed*")
+ROW_KEYS = ("data.columns*", "data.system", "data.max_*", "data.overlong", "data.bad_rows")
+LAYOUT_KEYS = ("rollout.mode", "rollout.tensor_parallel_size", "rollout.micro_batch_size")
+
+
+@dataclass(frozen=True)
+class Lineup:
+    recipe: Recipe  # resolved for these devices, with the result as its model
+    chat: Chat  # the result's. The starting model reads the same tokens.
+    models: Ensemble
+
+    @classmethod
+    def of(cls, result: Result, start: Model | None) -> "Lineup":
+        """Check all that needs no weights. `start` is the model to compare with, if any."""
+        recipe = changed(result.recipe, {"model": result.model().model_dump(), "lora": None})
+        recipe = resolve(recipe, world.size(), world.on_gpu())
+        chat = load_chat(recipe.model)
+        cast = cast_frozen(recipe, chat)
+        if start:
+            _add_start(cast, recipe, start, chat)
+        for warning in dict.fromkeys(cast.warnings):
+            console.warn(warning)
+        return cls(_with_rollout_mode(recipe, cast), chat, Ensemble(cast, recipe))
+
+    @contextmanager
+    def loaded(self) -> Iterator[dict[str, Role]]:
+        """The starting model, if there is one, and the result."""
+        names = {START: "start", RESULT: "policy"}
+        with phase("load"):
+            roles = {label: role for label, name in names.items() if (role := self.models.get(name))}
+        with torch.no_grad():
+            yield roles
+        self.models.close()
+
+    def generator(self, role: Role) -> Gathered:
+        return make_generator(role, self.recipe.rollout, self.chat)
+
+
+def _add_start(cast: Cast, recipe: Recipe, start: Model, chat: Chat) -> None:
+    """Tokens that training added get the rows that they started with."""
+    start = start.model_copy(update={"special_tokens": [], "chat_template": "none"})
+    added = tuple(range(len(load_chat(start).tokenizer), len(chat.tokenizer)))
+    own = cast_frozen(changed(recipe, {"model": start.model_dump(), "reward.model": None}), None).hosts["policy"]
+    saved = own.adapters["policy"].saved if own.adapters else None
+    shares = recipe.model.adapter and stored.same_model(own.name, recipe.model.name_or_path)
+    place = "policy" if shares else "start"
+    host = cast.hosts.setdefault(place, replace(own, adapters={}))
+    host.new_token_ids = added
+    if saved:
+        host.adapters["start"] = AdapterSpec(saved)
+    cast.roles["start"] = RoleSpec(place, ("start",) if saved else ())
+
+
+def _with_rollout_mode(recipe: Recipe, cast: Cast) -> Recipe:
+    rollout = recipe.rollout
+    if rollout.mode != "tensor_parallel" and not rollout.tensor_parallel_size:
+        return changed(recipe, {"rollout.mode": "sharded"}) if rollout.mode == "auto" else recipe
+    size = rollout.tensor_parallel_size or max(2, world.size())
+    recipe = changed(recipe, {"rollout.mode": "tensor_parallel", "rollout.tensor_parallel_size": size})
+    if problems := split_problems(recipe, cast.hosts["policy"].config, world.size()):
+        raise InputError(*problems)
+    return recipe
+
+
+def on_these_devices(result: Result, most_ranks: int | None = None) -> Result:
+    """Keep the run's ranks and ZeRO stage as far as this machine allows."""
+    recipe = result.recipe
+    launch = recipe.launch
+    devices = torch.cuda.device_count() if world.on_gpu() else os.cpu_count() or 1
+    wanted = launch.nproc or len(launch.gpu_ids or []) or (devices if world.on_gpu() else 1)
+    ranks = min(wanted, devices, most_ranks or devices)
+    has_gpus = world.on_gpu() and all(index < devices for index in launch.gpu_ids or [])
+    gpu_ids = launch.gpu_ids[:ranks] if launch.gpu_ids and has_gpus else None
+    own = {"nproc": None if gpu_ids else ranks, "gpu_ids": gpu_ids, "timeout": launch.timeout}
+    changes: dict[str, Any] = {"launch": own}
+    if ranks == 1 and recipe.deepspeed and recipe.deepspeed.offload_param == "none":
+        changes["deepspeed"] = None
+    # A mode that was chosen for other ranks, or for whole weights, says nothing about what fits now.
+    is_sharded = recipe.deepspeed and recipe.deepspeed.zero_stage == 3
+    if not (is_sharded and ranks == wanted > 1 and (launch.nnodes or 1) == 1):
+        changes |= {"rollout.mode": "auto", "rollout.tensor_parallel_size": None}
+    return result.changed(changes)
+
+
+def leads(layout: Layout) -> bool:
+    """Whether this is the one process that shows the outcome."""
+    return layout.node_rank == 0 and world.is_leader()
+
+
+def context_of(result: Result) -> int | None:
+    model = result.model()
+    config = load_config(model.name_or_path, model.revision, model.trust_remote_code)
+    return context_length(with_rope_scaling(config, model.rope_scaling))
+
+
+def reading(result: Result, file: str) -> Result:
+    """Put all the rows of `file` in the place of the run's training rows."""
+    data = result.recipe.data
+    columns = data.train[0].columns or data.columns
+    changes = {"train": [{"path": file}], "columns": columns if _has_columns(file, columns) else {}}
+    changes |= {"eval": None, "slice": None, "max_rows": None, "packing": False, "shuffle": False}
+    return result.changed({f"data.{key}": value for key, value in changes.items()} | {"ppo.ptx_data": None})
+
+
+def _has_columns(file: str, columns: Columns) -> bool:
+    names = next((record.values for record in open_source(Source(path=file), {}).records()), {})
+    return all((f"column_{name}" if isinstance(name, int) else name) in names for name in columns.values())
+
+
+def say_what_was_left(report: Report) -> None:
+    if report.dropped or report.shortened:
+        console.say("\n".join(report.lines()).replace("train: ", "", 1))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The flags of chat and generate. What is not given is as an RL run sampled, and greedy for other runs."""
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    stop: list[str] | None = None
+    seed: int | None = None
+    system: str | None = None
+
+    def applied_to(self, result: Result) -> Result:
+        """Return the result as a stage that reads prompts and samples, without a reward."""
+        recipe, context = result.recipe, context_of(result)
+        given = {key: value for key, value in vars(self).items() if value is not None and key in Rollout.model_fields}
+        filters = given.keys() & {"top_p", "top_k"}
+        if self.temperature == 0 and filters:
+            raise InputError("--temperature 0 takes the likeliest token, so --top-p and --top-k have no effect.")
+        if self.temperature == 0 or not (recipe.is_rl or self.temperature or filters):
+            given |= {"temperature": 1.0, "top_k": 1}
+        if not recipe.is_rl:
+            given.setdefault("max_new_tokens", min(DEFAULT_NEW_TOKENS, (context or 2**30) // 2))
+        rollout = changed(recipe, {f"rollout.{key}": value for key, value in given.items()}).rollout
+        if context and rollout.max_new_tokens >= context:
+            raise InputError(f"--max-new-tokens: leave room for a prompt in the model's context of {context} tokens.")
+        changes = {"stage": "grpo", "rollout": rollout.model_dump(), "reward": {}}
+        changes |= {"data.max_length": context, "data.max_prompt_length": None, "data.prompt_words": None}
+        return self.with_system(result.changed(changes | ({} if self.seed is None else {"seed": self.seed})))
+
+    def with_system(self, result: Result) -> Result:
+        return result if self.system is None else result.changed({"data.system": self.system or None})

@@ -1,0 +1,179 @@
+"""From what the user names as RUN to one trained model. Nothing here changes a run's folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from tuner import console
+from tuner.errors import InputError
+from tuner.models import stored
+from tuner.recipe import checks, keys
+from tuner.recipe.loading import changed
+from tuner.recipe.overrides import apply_overrides
+from tuner.recipe.schema import Model, Recipe
+from tuner.recipe.yaml_text import Document, read_yaml
+from tuner.runs.checkpoint import Checkpoint, DamagedError, checkpoints_in
+from tuner.runs.folder import RECIPE, STATUS, RunFolder
+
+_EMA = "ema"
+_CHAINED_KEYS = ("model.name_or_path", "model.adapter", "reward.model", "reward.base_adapter")
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path  # an adapter or a whole model, with its tokenizer
+    record: dict[str, Any]  # its tuner.json
+    recipe: Recipe  # resolved, as it was trained; `recipe.model` is where this stage started
+    step: int | None = None
+    held_out: str | None = None  # the fingerprint of the rows that the run evaluated on
+    earlier_finals: tuple[Path, ...] = ()  # of the other stages, if RUN named a run of several
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.record["adapter"]
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.record["stage"] == "reward"
+
+    def model(self) -> Model:
+        """The trained model, as a recipe would name it. Its folder has the template and the added tokens."""
+        own: dict[str, Any] = {"chat_template": None, "special_tokens": [], "adapter": str(self.path)}
+        if not self.is_adapter:
+            own |= {"name_or_path": str(self.path), "adapter": None, "revision": None, "rope_scaling": None}
+        return self.recipe.model.model_copy(update=own)
+
+    def first_model(self) -> Model:
+        """The model before this stage and, if RUN named a run of several, before the stages that led to it."""
+        model = self.recipe.model
+        while (source := Path(model.adapter or model.name_or_path)) in self.earlier_finals:
+            before = _read(source).recipe.model
+            taken = {"adapter"} if model.adapter else {"adapter", "name_or_path", "revision"}
+            model = model.model_copy(update=before.model_dump(include=taken))
+        return model
+
+    def changed(self, changes: dict[str, Any]) -> "Result":
+        return replace(self, recipe=changed(self.recipe, changes))
+
+    def overridden(self, overrides: Sequence[str], allowed: Sequence[str]) -> "Result":
+        """Apply `a.b=value` to the recipe. `allowed` has a pattern for each key that the command reads."""
+        document = Document("recipe", self.recipe.model_dump(mode="json"))
+        apply_overrides(document, overrides)
+        if document.problems:
+            raise InputError(*document.problems)
+        for key in (text.partition("=")[0] for text in overrides):
+            if not any(fnmatchcase(key, pattern) for pattern in allowed):
+                raise InputError(f"{key}: has no effect here. This command, on this run, reads {', '.join(allowed)}.")
+        result = self.changed(document.data)
+        known = {problem.key for problem in _problems(self.recipe)}
+        if problems := [problem for problem in _problems(result.recipe) if problem.key not in known]:
+            raise InputError(*(f"command line: {problem}" for problem in problems))
+        return result
+
+
+def find_result(run: Path, ema: bool = False) -> Result:
+    """`run` is a run folder, of one stage or several, or its final/, final/ema or a checkpoint, or an export."""
+    if not run.is_dir():
+        raise InputError(f"{run}: no such folder. Name a run's output_dir, its final/ or one of its checkpoints.")
+    path = run.resolve()
+    if path.name == _EMA and Checkpoint.is_at(path.parent):
+        path, ema = path.parent, True
+    if stages := _stages_in(path):
+        result = _of_stage(_last_policy_stage(path, stages))
+        result = replace(result, earlier_finals=tuple(RunFolder(path / name).final for name in stages))
+    elif (path / STATUS).is_file():
+        result = _of_stage(RunFolder(path))
+    elif stored.record(str(path)).get("exported"):
+        result = _of_export(path)
+    elif (path / stored.RECORD).is_file():
+        Checkpoint(path).verify()
+        result = _read(path)
+    else:
+        raise InputError(f"{run}: tuner did not write this folder. Name a run's output_dir, final/ or checkpoint.")
+    return _averaged(result) if ema else result
+
+
+def _problems(recipe: Recipe) -> list[checks.Problem]:
+    """Judged as a LoRA recipe, since here the base is frozen, and so may be quantized."""
+    return checks.problems(Recipe.model_validate(recipe.dump() | {"lora": {}}))
+
+
+def _stages_in(folder: Path) -> dict[str, str]:
+    """Each stage's kind by its name, if the folder holds a run of several."""
+    if (folder / STATUS).exists() or not (folder / RECIPE).is_file():
+        return {}
+    recipe = read_yaml(folder / RECIPE).data
+    stages = recipe.get("stages") if isinstance(recipe, dict) else None
+    named = [stage for stage in stages if isinstance(stage, dict)] if isinstance(stages, list) else []
+    return {str(stage["name"]): stage.get("stage", "") for stage in named if "name" in stage}
+
+
+def _last_policy_stage(path: Path, stages: dict[str, str]) -> RunFolder:
+    names = [name for name, kind in stages.items() if kind != "reward"] or list(stages)
+    for name in reversed(names):
+        folder = RunFolder(path / name)
+        if folder.final.exists() or checkpoints_in(folder.checkpoints):
+            if name != names[-1]:
+                console.warn(f"Stage {names[-1]} has saved nothing yet. Using stage {name}.")
+            return folder
+    raise _nothing_saved(path)
+
+
+def _of_stage(folder: RunFolder) -> Result:
+    """A run that is being lengthened has checkpoints that are newer than its final/."""
+    saves = checkpoints_in(folder.checkpoints)
+    if folder.final.exists():
+        final = Checkpoint(folder.final)
+        if final.step >= max(saves, default=0):
+            final.verify()
+            return _read(folder.final)
+    for step, path in reversed(saves.items()):
+        try:
+            Checkpoint(path).verify()
+        except DamagedError as error:
+            console.warn(str(error))
+            continue
+        result = _read(path)
+        total = Checkpoint(path).state["total_steps"]
+        console.warn(f"{folder.path} is not finished. Using its newest whole checkpoint, step {step} of {total}.")
+        return result
+    raise _nothing_saved(folder.path)
+
+
+def _nothing_saved(path: Path) -> InputError:
+    return InputError(f"{path}: the run has no result and no whole checkpoint. Train it further, with --resume.")
+
+
+def _read(path: Path) -> Result:
+    sealed = Checkpoint(path)
+    stage_folder = path.parents[1] if path.parent.name == "checkpoints" else path.parent
+    recipe = _relocated(Recipe.model_validate(sealed.state["recipe"]), stage_folder.parent)
+    return Result(path, stored.record(str(path)), recipe, sealed.step, sealed.state["inputs"].get("data.eval"))
+
+
+def _relocated(recipe: Recipe, top: Path) -> Recipe:
+    """Find earlier stages' results beside this one, wherever the run has moved and whatever the working directory."""
+    written_in = Path(recipe.output_dir).parent
+    finals = {(written_in / name / "final").absolute(): top / name / "final" for name in _stages_in(top)}
+    named = {key: keys.get(recipe, keys.split(key)) for key in _CHAINED_KEYS}
+    found = {key: finals.get(Path(value).absolute()) for key, value in named.items() if isinstance(value, str)}
+    return changed(recipe, {key: str(path) for key, path in found.items() if path})
+
+
+def _of_export(path: Path) -> Result:
+    """An export has no recipe. It is used like a model of its kind that was trained from its base."""
+    record = stored.record(str(path))
+    model = {"name_or_path": record["base"], "revision": record["revision"], "dtype": record["dtype"]}
+    stage = "reward" if record["stage"] == "reward" else "sft"
+    recipe = {"stage": stage, "output_dir": str(path), "model": model, "data": {"train": str(path)}}
+    return Result(path, record, Recipe.model_validate(recipe))
+
+
+def _averaged(result: Result) -> Result:
+    if (result.path / _EMA).is_dir():
+        return replace(result, path=result.path / _EMA, record=result.record | {"ema": True})
+    if result.recipe.stage == "ppo" and result.recipe.ppo.ema_decay:
+        raise InputError(f"--ema: {result.path} is a checkpoint, and only a finished run's final/ has the average.")
+    raise InputError(f"--ema: {result.path} has no moving average. PPO keeps one if the recipe sets ppo.ema_decay.")
