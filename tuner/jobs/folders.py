@@ -19,6 +19,7 @@ class Request:
     names: tuple[str, ...]  # the stages to run
     resume: bool = False
     overwrite: bool = False
+    trial: bool = False
 
     def folders(self) -> list[RunFolder]:
         """Each stage's folder, after the one around them if there is one."""

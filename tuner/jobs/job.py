@@ -3,9 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
-import torch
-
 from tuner.data.chat import Chat, load_chat
 from tuner.data.prepare import Prepared, prepare
 from tuner.distributed import world
@@ -15,8 +12,10 @@ from tuner.jobs import identity
 from tuner.jobs.resolve import resolve
 from tuner.models.casting import cast_roles
 from tuner.models.specs import Cast
-from tuner.planning.rollout_mode import choose
-from tuner.recipe.loading import changed
+from tuner.planning.hardware import Hardware
+from tuner.planning.rollout_mode import settled
+from tuner.planning.setup import Setup
+from tuner.planning.shapes import measure
 from tuner.recipe.schema import Recipe
 from tuner.training.schedule import Schedule
 
@@ -31,6 +30,7 @@ class Job:
     cast: Cast
     schedule: Schedule
     identity: dict[str, Any]  # see tuner.jobs.identity
+    setup: Setup  # for estimates of memory and disk
 
 
 def make_job(name: str, written: Recipe, layout: Layout, earlier: dict[str, Any] | None = None) -> Job:
@@ -40,20 +40,12 @@ def make_job(name: str, written: Recipe, layout: Layout, earlier: dict[str, Any]
     chat = load_chat(recipe.model)
     cast = cast_roles(recipe, chat)
     data = prepare(recipe, chat)
-    if recipe.is_rl:
-        mode, size = choose(recipe, layout.world_size, device_bytes(layout), layout.nproc)
-        recipe = changed(recipe, {"rollout.mode": mode, "rollout.tensor_parallel_size": size})
+    setup = settled(Setup(recipe, cast, measure(cast), Hardware.here(layout.world_size, layout.nproc), data))
+    recipe = setup.recipe
     schedule = Schedule.of(recipe, len(data.train))
     if earlier:  # shares of the run keep the length that they first had
         schedule = replace(schedule, **earlier["warmups"])
     own = identity.describe(written, schedule, data)
     if earlier:
         identity.require_continuation(earlier, own)
-    return Job(name, recipe, layout, chat, data, cast, schedule, own)
-
-
-def device_bytes(layout: Layout) -> int:
-    """The memory that one rank has to itself."""
-    if world.on_gpu():
-        return torch.cuda.get_device_properties(0).total_memory
-    return psutil.virtual_memory().total // layout.nproc
+    return Job(name, recipe, layout, chat, data, cast, schedule, own, setup)

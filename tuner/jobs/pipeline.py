@@ -44,6 +44,8 @@ def run_requests(requests: list[Request]) -> None:
             for layout, group in groupby(tasks, key=lambda task: task.layout):
                 launch.run(layout, run_tasks, list(group))
     except Stopped as stop:
+        if requests[0].trial:
+            raise Stopped("The trial was stopped.") from None
         raise Stopped(f"{stop} To go on: {_resume_command()}") from None
     if first.node_rank == 0 and world.is_leader():
         for request in requests:
@@ -101,7 +103,7 @@ def _check_stages(request: Request) -> list[Task]:
             )
         if not (earlier and is_finished(folder, job.schedule.total_steps)):
             pending.add(folder.final.absolute())
-        tasks.append(Task(name, recipe, layout, request.resume))
+        tasks.append(Task(name, recipe, layout, request.resume, request.trial))
     if problems:
         raise InputError(*problems)
     return tasks

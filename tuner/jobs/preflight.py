@@ -11,9 +11,8 @@ from tuner.distributed.nodes import Layout
 from tuner.errors import InputError
 from tuner.jobs.job import Job, make_job
 from tuner.models import stored
-from tuner.models.backbone import Backbone
-from tuner.models.loading import DTYPES, skeleton
-from tuner.planning.tensor_parallel import possible_sizes, split_plan
+from tuner.planning.disk import checkpoint_bytes, result_bytes
+from tuner.planning.rollout_mode import split_problems
 from tuner.recipe import checks
 from tuner.recipe.loading import Pipeline, changed
 from tuner.recipe.schema import Recipe, Reward
@@ -30,12 +29,12 @@ def check_stage(pipeline: Pipeline, name: str, layout: Layout, pending: set[Path
     try:
         _check_packages(recipe)
         job = make_job(name, recipe, layout, earlier if recipe is pipeline.stages[name] else None)
-        backbones = [Backbone(skeleton(host), host, recipe.seed) for host in job.cast.hosts.values()]
         for host in job.cast.hosts.values():
             for folder in (host.name, *(adapter.saved.name for adapter in host.adapters.values() if adapter.saved)):
                 stored.check_whole(folder)
-        problems = [*_rollout_problems(job), *_option_problems(job), *_function_problems(job)]
-        problems += _disk_problems(job, backbones) if layout.node_rank == 0 else []
+        problems = split_problems(job.recipe, job.cast.hosts["policy"].config, layout.nproc)
+        problems += [*_option_problems(job), *_function_problems(job)]
+        problems += _disk_problems(job) if layout.node_rank == 0 else []
     except InputError as error:
         problems = error.problems
     if problems:
@@ -83,26 +82,10 @@ def _check_packages(recipe: Recipe) -> None:
         raise InputError(*problems)
 
 
-def _rollout_problems(job: Job) -> list[str]:
-    rollout, config = job.recipe.rollout, job.cast.hosts["policy"].config
-    if not job.recipe.is_rl or rollout.mode != "tensor_parallel":
-        return []
-    if job.recipe.model.quantize or not split_plan(config):
-        what = "4-bit weights" if job.recipe.model.quantize else f"{config.model_type} models"
-        return [f"rollout.mode: {what} cannot be split for tensor_parallel. Use gathered or sharded."]
-    sizes = possible_sizes(config, job.layout.nproc)
-    if rollout.tensor_parallel_size in sizes:
-        return []
-    advice = f"These would do: {', '.join(map(str, sizes))}." if sizes else "No size would do: use gathered or sharded."
-    return [
-        f"rollout.tensor_parallel_size: {rollout.tensor_parallel_size} must divide the {job.layout.nproc} ranks of a "
-        f"node, and the model's heads and MLP. {advice}"
-    ]
-
-
 def _option_problems(job: Job) -> list[str]:
     recipe, train = job.recipe, job.recipe.train
-    problems = [str(problem) for problem in checks.problems(recipe)]  # now with every default filled in
+    # Now with every default filled in. A stand-in has no reward while an earlier stage is yet to write it.
+    problems = [str(problem) for problem in checks.problems(recipe) if problem.key != "reward"]
     shared = STAGES[recipe.stage].metrics
     metrics = [*(f"eval_{name}" for name in shared), *shared, *(_STEP_METRICS if recipe.is_rl else ())]
     if train.keep_best and train.keep_best not in metrics and "score/" not in train.keep_best:
@@ -124,11 +107,8 @@ def _function_problems(job: Job) -> list[str]:
     ]
 
 
-def _disk_problems(job: Job, backbones: list[Backbone]) -> list[str]:
-    trained = sum(value.numel() for backbone in backbones for value in backbone.trained().values())
-    policy = sum(value.numel() for value in backbones[0].trained("policy").values())
-    result = policy * (4 if job.recipe.uses_lora else DTYPES[job.recipe.model.dtype].itemsize)
-    checkpoint = 12 * trained + 4 * policy * (job.recipe.uses_lora + bool(job.recipe.ppo.ema_decay))
+def _disk_problems(job: Job) -> list[str]:
+    checkpoint, result = checkpoint_bytes(job.setup), result_bytes(job.setup)
     folder = Path(job.recipe.output_dir).absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     own = sum(path.stat().st_size for path in folder.glob("checkpoints/step-*/*.safetensors"))

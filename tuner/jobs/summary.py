@@ -7,7 +7,11 @@ from tuner.distributed import shards, world
 from tuner.jobs.job import Job
 from tuner.models.card import needs_export
 from tuner.models.stored import record
+from tuner.planning.hardware import IDLE_PROCESS, amount
+from tuner.planning.memory import estimate
+from tuner.recipe.schema import Recipe
 from tuner.runs.folder import RunFolder
+from tuner.runs.phases import peak_memory_mib
 from tuner.training.stage import Stage
 
 
@@ -16,21 +20,29 @@ def before_loading(job: Job, step: int) -> None:
     place = f"{ranks} {'GPU' if world.on_gpu() else 'CPU'} rank{'s' * (ranks > 1)}"
     console.say(f"{job.name}: {job.schedule.total_steps} steps on {place}, into {recipe.output_dir}", style="bold")
     lines = [("rows", line) for line in job.data.report.lines()] + [("template", note) for note in job.chat.notes]
-    lines.append(("batch", batch_arithmetic(job)))
+    lines.append(("batch", batch_arithmetic(recipe, ranks)))
     lines += [(role if recipe.stage != "reward" else "reward", job.cast.describe(role)) for role in job.cast.roles]
     if recipe.is_rl:
-        size = recipe.rollout.tensor_parallel_size
-        lines.append(("rollouts", recipe.rollout.mode + (f", in groups of {size}" if size else "")))
+        lines.append(("rollouts", rollouts(recipe)))
+    memory = estimate(job.setup)
+    lines.append(("memory", f"about {memory}"))
     if step:
         lines.append(("resuming", f"from step {step}"))
     for label, text in lines:
         _show(label, text)
     for warning in dict.fromkeys(job.cast.warnings):
         console.warn(warning)
+    if not memory.fits:
+        console.warn(f"This will probably run out of memory: it needs {memory}. `tuner plan` says what to change.")
 
 
-def batch_arithmetic(job: Job) -> str:
-    train, ranks = job.recipe.train, job.layout.world_size
+def rollouts(recipe: Recipe) -> str:
+    size = recipe.rollout.tensor_parallel_size
+    return recipe.rollout.mode + (f", in groups of {size}" if size else "")
+
+
+def batch_arithmetic(recipe: Recipe, ranks: int) -> str:
+    train = recipe.train
     batch = train.global_batch_size or 0
     if train.micro_batch_size:
         micro = min(train.micro_batch_size, math.ceil(batch / ranks))
@@ -39,9 +51,9 @@ def batch_arithmetic(job: Job) -> str:
         text = f"{batch} rows per update {sign} {ranks} ranks x {passes} passes x {micro} rows"
     else:
         text = f"{batch} rows per update, over {ranks} ranks in passes of at most {train.micro_batch_tokens} tokens"
-    if job.recipe.is_rl:
-        group = f" x {job.recipe.grpo.group_size} responses" if job.recipe.stage == "grpo" else ""
-        text = f"{job.recipe.rollout.prompts_per_step} prompts{group} per step; {text}"
+    if recipe.is_rl:
+        group = f" x {recipe.grpo.group_size} responses" if recipe.stage == "grpo" else ""
+        text = f"{recipe.rollout.prompts_per_step} prompts{group} per step; {text}"
     return text
 
 
@@ -55,10 +67,19 @@ def after_loading(stage: Stage) -> None:
 
 
 def at_the_end(job: Job, folder: RunFolder) -> None:
+    peak = max(world.gather(peak_memory_mib()))
     if world.is_leader():
         console.say(f"{job.name} is finished: {folder.final}", style="green")
+        _compare_memory(job, folder, peak)
         if reason := needs_export(record(str(folder.final))):
             console.say(f"Serving it needs `tuner export {folder.path} -o DIR` first: {reason}.")
+
+
+def _compare_memory(job: Job, folder: RunFolder, peak_mib: float) -> None:
+    """A CPU rank is measured as a whole process, and so its estimate gets the idle process too."""
+    expected = estimate(job.setup).peak + (0 if world.on_gpu() else IDLE_PROCESS)
+    folder.set_status(estimated_memory_mib=round(expected / 2**20, 1), peak_memory_mib=round(peak_mib, 1))
+    _show("memory", f"estimated {amount(expected)} per rank, measured {amount(peak_mib * 2**20)} at the peak")
 
 
 def _show(label: str, text: str) -> None:

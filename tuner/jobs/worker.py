@@ -10,7 +10,7 @@ from tuner import __version__, console
 from tuner.distributed import world
 from tuner.distributed.nodes import Layout
 from tuner.errors import InputError
-from tuner.jobs import folders, identity, summary
+from tuner.jobs import folders, identity, summary, trial
 from tuner.jobs.job import Job, make_job
 from tuner.models.roles import Ensemble, engine_config
 from tuner.recipe.schema import Recipe
@@ -30,6 +30,7 @@ class Task:
     recipe: Recipe  # as written
     layout: Layout
     resume: bool = False
+    trial: bool = False
 
 
 def run_tasks(tasks: list[Task]) -> None:
@@ -47,6 +48,9 @@ def run_task(task: Task) -> None:
     job = make_job(task.name, task.recipe, task.layout, earlier)
     world.on_leader(folder.set_status)  # run.json comes first: it marks what follows as tuner's own
     _require_agreement(job, folder)
+    if task.trial:
+        world.on_leader(lambda: folder.set_status(trial=trial.whole_run(job)))
+        job = trial.as_trial(job)
     with logging_to(folder.path / "logs"):
         if world.on_leader(lambda: task.resume and folders.is_finished(folder, job.schedule.total_steps)):
             world.on_leader(lambda: folder.set_status(status="finished"))
@@ -61,6 +65,7 @@ def run_job(job: Job, folder: RunFolder) -> None:
     world.on_leader(lambda: _describe_run(job, folder))
     summary.before_loading(job, step)
     phases.seconds.clear()
+    phases.reset_peak_memory()
     with open_journal(folder, job.name, job.recipe, step, job.schedule.total_steps) as journal, loaded(job) as stage:
         summary.after_loading(stage)
         loop = Loop(stage, folder, journal, job.identity)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import cached_file
 
+from tuner.data import hub
 from tuner.errors import InputError
 from tuner.models import internals
 from tuner.runs.checkpoint import Checkpoint
@@ -36,7 +37,8 @@ def find(name: str, *filenames: str, revision: str | None = None) -> Path | None
     """Return the first of these files that a folder or hub repository has."""
     for filename in filenames:
         try:
-            found = cached_file(name, filename, revision=revision, local_files_only=Path(name).exists())
+            offline = not hub.is_hub_id(name) or hub.why_unreachable(name, revision) is not None
+            found = cached_file(name, filename, revision=revision, local_files_only=offline)
         except (OSError, ValueError):
             continue
         if found:

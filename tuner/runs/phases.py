@@ -6,7 +6,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -50,6 +50,15 @@ def explain(error: Exception, name: str) -> RunError | None:
     if isinstance(error, RuntimeError) and "timed out" in text.lower():
         return RunError(f"{place} timed out in the {name} phase, waiting for a rank that hangs (launch.timeout).")
     return None
+
+
+def reset_peak_memory() -> None:
+    """So that a stage does not report the peak of the one before it."""
+    if world.on_gpu():
+        torch.cuda.reset_peak_memory_stats()
+    elif sys.platform == "linux":
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory_mib() -> float:

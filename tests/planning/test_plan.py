@@ -1,0 +1,194 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tuner.recipe import shipped
+
+GIB = 2**30
+LLAMA_8B, LLAMA_70B = "meta-llama/Llama-3.1-8B", "meta-llama/Llama-2-70b-hf"
+PARAMETERS = {
+    "Llama-2-70b-hf": 68_976_648_192,
+    "Llama-2-7b-hf": 6_738_415_616,
+    "Llama-3.1-70B": 70_553_706_496,
+    "Llama-3.1-8B": 8_030_261_248,
+    "Meta-Llama-3-70B": 70_553_706_496,
+    "Meta-Llama-3-8B": 8_030_261_248,
+    "Mistral-7B-v0.1": 7_241_732_096,
+    "Mixtral-8x7B-v0.1": 46_702_792_704,
+    "Qwen2.5-7B-Instruct": 7_615_616_512,
+    "falcon-7b": 6_921_720_704,
+    "falcon-7b-legacy": 6_921_720_704,
+    "opt-13b": 12_853_473_280,
+    "opt-350m": 331_196_416,
+}
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameter_counts_are_exact(name, shared_data, plan, write_recipe):
+    recipe = write_recipe(shared_data / "model-configs" / name, deepspeed={"zero_stage": 3})
+    found = plan(recipe, "--gpus", 64, "--gpu-memory", "1TB")
+    assert found["parameters"] == found["trainable_parameters"] == PARAMETERS[name]
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [(["q_proj", "v_proj"], 32 * 8 * (8192 + 5120)), (r".*\.[0-2]\.self_attn\.q_proj", 3 * 8 * 8192)],
+)
+def test_a_reward_adapter_is_counted_on_the_layers_that_it_covers(targets, expected, plan, write_recipe):
+    found = plan(write_recipe(LLAMA_8B, stage="reward", lora={"target_modules": targets}), "--gpus", 8)
+    assert (found["parameters"], found["trainable_parameters"]) == (PARAMETERS["Llama-3.1-8B"], expected + 4096)
+
+
+@pytest.mark.parametrize("name", shipped.names())
+def test_a_shipped_recipe_names_its_hardware_and_fits_it(name, plan):
+    line = shipped.path(name).read_text().split("# Hardware: ")[1].splitlines()[0]
+    found = plan(name)
+    hardware = found["hardware"]
+    assert line == ("CPU" if hardware["device"] == "cpu" else f"{hardware['ranks']} x {hardware['memory_gib']:.0f}GB")
+    assert found["fits"]
+
+
+def test_the_70b_ppo_recipe_samples_tensor_parallel_and_counts_adapters_that_are_not_written(plan):
+    found = plan("llama70b_ppo_lora", "--gpus", 8, "--gpu-memory", "80GB")
+    assert found["fits"]
+    assert found["rollout"]["mode"] == "tensor_parallel"
+    assert list(found["phases"]) == ["load", "rollout", "scoring", "update", "save"]
+    rank_16 = 80 * 16 * (2 * 16384 + 2 * 9216 + 3 * 36864)
+    assert found["phases"]["load"]["roles"]["reward"]["weights"] == pytest.approx(2 * rank_16 / 8 / GIB, rel=1e-3)
+    assert any("llama70b_reward_lora/final is not written yet" in note for note in found["assumptions"])
+
+
+def test_the_70b_ppo_recipe_is_told_that_one_gpu_will_not_do(command):
+    result = command("llama70b_ppo_lora", "--gpus", 1, "--gpu-memory", "80GB")
+    assert result.exit_code == 1
+    assert "It does not fit" in result.stdout
+    assert "needs 4 GPUs" in result.stdout
+
+
+def test_the_estimate_is_near_what_peft_publishes_for_llama_70b(plan, write_recipe):
+    train = {"global_batch_size": 64, "micro_batch_size": 8, "gradient_checkpointing": True}
+    found = plan(write_recipe(LLAMA_70B, lora={"r": 8}, train=train, deepspeed={"zero_stage": 3}), "--gpus", 8)
+    assert 0.75 * 64 < found["peak_gib"] < 64  # theirs has whole logits and the allocator's cache as well
+
+
+@pytest.mark.parametrize(
+    ("memory", "mode", "size"),
+    [(24, "gathered", None), (15, "tensor_parallel", 2), (11, "tensor_parallel", 4), (7, "sharded", None)],
+)
+def test_auto_takes_the_fastest_rollout_mode_that_fits(memory, mode, size, plan, write_recipe):
+    recipe = write_recipe(
+        "mistralai/Mistral-7B-v0.1",
+        stage="grpo",
+        lora={},
+        reward={"functions": "rewards:score"},
+        data={"train": "a/b", "max_length": 256},
+        train={"micro_batch_size": 1, "gradient_checkpointing": True},
+        deepspeed={"zero_stage": 3},
+    )
+    found = plan(recipe, "--gpus", 8, "--gpu-memory", memory)
+    assert found["fits"]
+    assert found["rollout"] == {"mode": mode, "tensor_parallel_size": size}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "mode", "size"),
+    [
+        (["deepspeed.zero_stage=2"], "gathered", None),
+        (["rollout.mode=sharded"], "sharded", None),
+        (["rollout.mode=tensor_parallel"], "tensor_parallel", 2),
+        (["rollout.tensor_parallel_size=4"], "tensor_parallel", 4),
+    ],
+)
+def test_a_written_rollout_mode_is_kept(overrides, mode, size, plan):
+    assert plan("qwen7b_grpo_gsm8k", *overrides)["rollout"] == {"mode": mode, "tensor_parallel_size": size}
+
+
+def test_overrides_make_it_fit_none_is_spare_and_the_batch_stays(plan, write_recipe):
+    recipe = write_recipe(LLAMA_8B, train={"micro_batch_size": 8, "gradient_accumulation_steps": 2})
+    hardware = ("--gpus", 4, "--gpu-memory", "40GB")
+    before = plan(recipe, *hardware)
+    after = plan(recipe, *hardware, *before["overrides"])
+    assert (before["fits"], before["overrides_keep_numbers"], after["fits"]) == (False, True, True)
+    assert after["global_batch_size"] == before["global_batch_size"] == 64
+    for spare in (each for each in before["overrides"] if each.startswith(("deepspeed", "train.gradient_check"))):
+        assert not plan(recipe, *hardware, *(each for each in before["overrides"] if each != spare))["fits"]
+
+
+def test_printed_overrides_can_be_pasted_for_one_stage_of_several(command):
+    arguments = ("opt13b_rlhf", "--only", "ppo", "--gpu-memory", "16GB")
+    lines = command(*arguments).stdout.splitlines()
+    pasted = shlex.split(lines[1 + next(index for index, line in enumerate(lines) if "overrides make it fit" in line)])
+    assert all(word.startswith("stages.ppo.") for word in pasted)
+    assert command(*arguments, *pasted).exit_code == 0
+
+
+def test_the_gpu_count_that_it_needs_is_enough(plan):
+    needed = plan("llama8b_sft_full", "--gpus", 1, "--gpu-memory", "40GB")["gpus_needed"]
+    fits = [
+        plan("llama8b_sft_full", "--gpus", count, "--gpu-memory", "40GB")["fits"] for count in (needed // 2, needed)
+    ]
+    assert fits == [False, True]
+
+
+def test_overrides_that_change_the_numbers_come_last_and_say_so(plan, write_recipe):
+    recipe = write_recipe(LLAMA_8B, lora={}, data={"train": "a/b", "max_length": 131_072})
+    found = plan(recipe, "--gpus", 1, "--gpu-memory", "24GB")
+    assert found["overrides_keep_numbers"] is False
+    assert plan(recipe, "--gpus", 1, "--gpu-memory", "24GB", *found["overrides"])["fits"]
+
+
+def test_local_rows_give_the_steps_and_the_lengths(plan, write_recipe, model, rows):
+    train = {"global_batch_size": 2, "epochs": 3}
+    read = plan(write_recipe(model, data={"train": rows}, train=train))
+    unread = plan(write_recipe(model, data={"train": "absent.jsonl"}, train=train))
+    assert (read["rows"], read["steps"], read["assumptions"]) == (7, 12, [])
+    assert unread["steps"] is None
+    assert "absent.jsonl is not on this disk" in unread["assumptions"][0]
+    assert read["peak_gib"] < unread["peak_gib"]
+
+
+@pytest.mark.parametrize("lora", [{"r": 4}, None])
+def test_a_stage_is_planned_alike_before_and_after_those_before_it_have_run(lora, plan, write_recipe, model, rows):
+    from tuner.jobs.pipeline import train
+    from tuner.recipe.loading import load
+
+    stages = [{"stage": "sft"}, {"stage": "reward"}, {"stage": "ppo", "rollout": {"max_new_tokens": 4}}]
+    recipe = write_recipe(model, lora=lora, data={"train": rows}, train={"max_steps": 1}, stages=stages)
+    before = plan(recipe, "--only", "ppo")
+    for name in ("sft", "reward"):
+        train(load(recipe), only=name)
+    written = [f"model.{'adapter' if lora else 'name_or_path'}=out/sft/final", "reward.model=out/reward/final"]
+    after = plan(write_recipe(model, lora=lora, data={"train": rows}, **stages[2]), *written)
+    assert after["assumptions"] == []
+    assert after["phases"] == before["phases"]
+    saved = sum(path.stat().st_size for path in Path("out/sft/checkpoints").rglob("*.safetensors"))
+    sft = plan(write_recipe(model, lora=lora, data={"train": rows}))
+    assert 0.8 * saved < sft["checkpoint_gib"] * GIB < saved  # the rest is headers, which count in a tiny model
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gpu-memory", "lots"], "is not a size of memory"),
+        (["--gpu-memory", "0GB"], "is not a size of memory"),
+        (["--only", "ppo"], "there is no stage"),
+        (["model.name_or_path=nobody/nothing"], "no config.json there"),
+        (["lora.target_modules=[query]"], "matches no such module"),
+        (["rollout.tensor_parallel_size=3"], "These would do: 2, 4"),
+    ],
+)
+def test_bad_input_is_refused(arguments, message, command):
+    result = command("qwen7b_grpo_gsm8k", *arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_a_run_warns_before_loading_and_ends_with_both_figures(model, rows, monkeypatch, capsys):
+    from tuner.jobs.pipeline import train
+
+    monkeypatch.setattr("tuner.planning.hardware.host_bytes", lambda: 2**20)
+    train(tiny.pipeline("sft", "out", model, rows, {"train.max_steps": 1}))
+    said = capsys.readouterr().err
+    assert said.index("run out of memory") < said.index("trainable") < said.index("estimated") < said.index("measured")

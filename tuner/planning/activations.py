@@ -1,0 +1,81 @@
+"""The bytes that a pass needs beside the weights: activations, logits and the key-value cache."""
+
+from dataclasses import dataclass
+
+from tuner.planning.shapes import Layer, Shape
+
+FP32 = 4
+LOGIT_ROWS = 4096  # TRL's tile of logits: this many targets, by a chunk of the vocabulary
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward's worth of tokens on one rank."""
+
+    tokens: int
+    length: int  # of its longest sequence
+    targets: int
+
+
+def kept_per_token(layer: Layer, length: int, itemsize: int) -> int:
+    """What autograd keeps of one layer for its backward pass."""
+    # An RMS norm works in fp32, and keeps its output too if its weight is trained.
+    norms = layer.norms * layer.width * (FP32 + itemsize * layer.trains_norms if layer.rms_norm else itemsize)
+    # Under a mask, keys are copied out for every head, unless all heads share one.
+    is_grouped = length <= (layer.window or length) if layer.unpadded else layer.keys * layer.heads == layer.queries
+    attention = 2 * layer.queries + 2 * (layer.keys if is_grouped else layer.queries)
+    attention += (layer.width + layer.queries) * layer.trains_attention
+    # ReLU keeps only its output, which the next layer shares. A GELU that is spelt out in Python keeps every term.
+    own = {"relu": 1 - layer.trains_mlp, "gelu_new": 4}.get(layer.activation, 1)
+    mlp = (own + 2 * layer.gated) * layer.mlp + 2 * layer.experts * layer.width
+    mlp += (layer.width * (layer.norms > 1) + layer.mlp) * layer.trains_mlp
+    lora = layer.lora_ranks + 2 * layer.lora_dropped
+    return norms + itemsize * (attention + mlp + lora) + _scores_per_token(layer, length, itemsize)
+
+
+def _scores_per_token(layer: Layer, length: int, itemsize: int) -> int:
+    """The part that grows with the square of the length: eager attention's weights, or a padding mask."""
+    if layer.attention == "eager":
+        return layer.heads * length * (FP32 + itemsize * (itemsize < FP32))
+    return length * itemsize if layer.attention == "sdpa" else 0
+
+
+def forward(shape: Shape, work: Pass) -> int:
+    """A pass without gradients peaks inside one layer. LoRA holds a layer's output, its own, and their sum."""
+    layer, itemsize = shape.layer, shape.itemsize
+    mlp = (2 + layer.gated + bool(layer.lora_ranks and layer.trains_mlp)) * layer.mlp * itemsize
+    return work.tokens * (4 * layer.width * itemsize + max(mlp, 2 * _scores_per_token(layer, work.length, itemsize)))
+
+
+def kept(shape: Shape, work: Pass, checkpointing: bool) -> int:
+    """All that a forward pass leaves for the backward pass. Checkpointing keeps only each layer's input."""
+    hidden = shape.layer.width * shape.itemsize
+    per_layer = hidden if checkpointing else kept_per_token(shape.layer, work.length, shape.itemsize)
+    return work.tokens * (shape.layers * per_layer + 2 * hidden)
+
+
+def backward(shape: Shape, work: Pass, checkpointing: bool) -> int:
+    """What the layer whose turn it is adds to `kept`: its gradients, and with checkpointing its activations."""
+    layer, itemsize = shape.layer, shape.itemsize
+    again = kept_per_token(layer, work.length, itemsize) if checkpointing else 0
+    gradients = 2 * (layer.mlp + layer.width) * itemsize
+    return work.tokens * (again + max(gradients, 2 * _scores_per_token(layer, work.length, itemsize)))
+
+
+def logits(shape: Shape, work: Pass, on_gpu: bool, learning: bool) -> int:
+    """Log-probs come from one tile of logits at a time. Gradients at the head are summed in fp32."""
+    chunk, copies = (8192, 1) if on_gpu else (1024, 5)  # without Triton, each step on a tile makes another
+    tile = min(work.targets, LOGIT_ROWS) * min(chunk, shape.vocabulary) * FP32 * copies
+    hidden = work.targets * shape.layer.width
+    if not learning:
+        return tile + hidden * shape.itemsize
+    return tile + hidden * (2 * shape.itemsize + FP32) + shape.output_trained * FP32
+
+
+def sampling_logits(shape: Shape, rows: int, sorts: bool) -> int:
+    """The sampler holds whole fp32 rows: logits, log-probs and noise. Top-p adds their sorted forms and indices."""
+    return rows * shape.vocabulary * FP32 * (9 if sorts else 4)
+
+
+def kv_cache(shape: Shape, rows: int, length: int, team: int = 1) -> float:
+    return 2 * shape.layers * rows * length * shape.layer.keys * shape.itemsize / team

@@ -1,0 +1,74 @@
+"""The devices that a run is planned for."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from tuner.distributed import world
+from tuner.errors import InputError
+
+GIB = 2**30
+IDLE_PROCESS = round(0.6 * GIB)  # of host RAM: Python, with torch, transformers and DeepSpeed imported
+# What a GPU cannot give to tensors: the CUDA context and NCCL's buffers, and the gaps in torch's allocator.
+GPU_CONTEXT, GPU_GAPS = GIB, 0.05
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([MGT])(?:i?B)?)?", re.IGNORECASE)
+_UNITS = {"M": 2**20, "G": GIB, "T": 2**40}
+_LINE = re.compile(r"^# Hardware: *([1-9]\d*) *x *(\d+(?:\.\d+)? *Gi?B)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    ranks: int
+    ranks_per_node: int
+    rank_bytes: int  # a GPU's memory, or a CPU rank's share of its node's RAM
+    on_gpu: bool = True
+    host_bytes: int | None = None  # a node's RAM, where that is known
+
+    @classmethod
+    def here(cls, ranks: int, ranks_per_node: int) -> "Hardware":
+        ram = host_bytes()
+        if world.on_gpu():
+            return cls(ranks, ranks_per_node, torch.cuda.get_device_properties(0).total_memory, True, ram)
+        return cls(ranks, ranks_per_node, ram // ranks_per_node, False, ram)
+
+    @property
+    def usable_bytes(self) -> float:
+        """What one rank has for tensors."""
+        usable = self.rank_bytes * (1 - GPU_GAPS) - GPU_CONTEXT if self.on_gpu else self.rank_bytes - IDLE_PROCESS
+        return max(0, usable)
+
+    def __str__(self) -> str:
+        nodes = self.ranks // self.ranks_per_node
+        devices = f"GPU{'s' * (self.ranks > 1)}" if self.on_gpu else f"CPU rank{'s' * (self.ranks > 1)}"
+        return f"{self.ranks} {devices} of {self.rank_bytes / GIB:.3g} GiB" + f" on {nodes} nodes" * (nodes > 1)
+
+
+def host_bytes() -> int:
+    """This machine's RAM, or its container's limit."""
+    try:
+        return min(psutil.virtual_memory().total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return psutil.virtual_memory().total
+
+
+def parse_size(text: str, option: str) -> int:
+    """Memory is sold in binary units, so `80GB`, `80GiB` and `80` are the same."""
+    match = _SIZE.fullmatch(text.strip())
+    size = round(float(match[1]) * _UNITS[(match[2] or "G").upper()]) if match else 0
+    if not size:
+        raise InputError(f"{option}: {text!r} is not a size of memory. Write it like 80GB.")
+    return size
+
+
+def amount(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
+
+
+def named_in(path: Path) -> tuple[int, int] | None:
+    """Read a recipe's `# Hardware: 8 x 80GB` comment: the count of GPUs, and the bytes of each."""
+    match = _LINE.search(path.read_text(encoding="utf-8", errors="replace")) if path.is_file() else None
+    return (int(match[1]), parse_size(match[2], f"{path}: # Hardware")) if match else None

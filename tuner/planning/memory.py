@@ -1,0 +1,200 @@
+"""Estimate one rank's memory. Each phase is a few moments at which it could peak, and the fullest one counts."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tuner.planning import activations
+from tuner.planning.activations import FP32, Pass
+from tuner.planning.hardware import IDLE_PROCESS, Hardware, amount
+from tuner.planning.setup import Setup
+from tuner.planning.state import ACTIVATIONS, BUFFERS, KV_CACHE, LOGITS, OPTIMIZER, Item, State
+from tuner.runs.tensors import SHARD_BYTES
+
+PREFILL_TOKENS = {False: 1024, True: 8192}  # per pass of the sampler, on a CPU and on a GPU
+
+Moment = list[Item]
+
+
+@dataclass(frozen=True)
+class Phase:
+    items: Moment  # on the device, when it is fullest
+    host: float  # the most that a rank holds in host RAM
+
+    @property
+    def peak(self) -> float:
+        return _size(self.items)
+
+    def by_role(self) -> dict[str, dict[str, float]]:
+        sizes: dict[str, dict[str, float]] = {}
+        for item in self.items:
+            kinds = sizes.setdefault(item.role, {})
+            kinds[item.kind] = kinds.get(item.kind, 0) + item.size
+        return sizes
+
+
+@dataclass(frozen=True)
+class Estimate:
+    phases: dict[str, Phase]
+    hardware: Hardware
+    rollout_mode: str | None
+
+    @property
+    def fullest(self) -> str:
+        return max(self.phases, key=lambda name: self.phases[name].peak)
+
+    @property
+    def peak(self) -> float:
+        """Bytes of tensors on one device."""
+        return self.phases[self.fullest].peak
+
+    @property
+    def host(self) -> float:
+        """Bytes of RAM on one node, the processes included."""
+        return self.hardware.ranks_per_node * (IDLE_PROCESS + max(phase.host for phase in self.phases.values()))
+
+    @property
+    def fits_device(self) -> bool:
+        return self.peak <= self.hardware.usable_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_device and self.host <= (self.hardware.host_bytes or math.inf)
+
+    def __str__(self) -> str:
+        hardware = self.hardware
+        text = f"{amount(self.peak)} per {'GPU' if hardware.on_gpu else 'rank'} in the {self.fullest} phase"
+        text += f", of {amount(hardware.usable_bytes)} usable"
+        if self.fits_device and not self.fits:
+            text += f", but {amount(self.host)} of host RAM, of {amount(hardware.host_bytes or 0)}"
+        return text
+
+
+def estimate(setup: Setup) -> Estimate:
+    """`rollout.mode` must be settled."""
+    run = _Run(setup)
+    moments = {"load": run.load(), "rollout": run.rollout(), "scoring": run.scoring()}
+    moments |= {"update": run.update(), "save": run.save()}
+    found = {name: list(each) for name, each in moments.items()}
+    phases = {name: _phase(each, setup.hardware.on_gpu) for name, each in found.items() if each}
+    return Estimate(phases, setup.hardware, setup.recipe.rollout.mode if setup.recipe.is_rl else None)
+
+
+def _phase(moments: list[Moment], on_gpu: bool) -> Phase:
+    """A CPU rank's device is its host."""
+    device = [[item for item in moment if item.size and not (on_gpu and item.on_host)] for moment in moments]
+    host = [_size(item for item in moment if item.on_host or not on_gpu) for moment in moments]
+    return Phase(max(device, key=_size), max(host))
+
+
+def _size(items: Iterable[Item]) -> float:
+    return sum(item.size for item in items)
+
+
+class _Run:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.recipe, self.roles = setup, setup.recipe, setup.cast.roles
+        self.ranks, self.on_gpu = setup.hardware.ranks, setup.hardware.on_gpu
+        self.states = setup.states()
+        self.policy = self.states["policy"]
+        self.precomputes = "reference" in self.roles and self.recipe.reference.precompute
+        # A reference that has a base to itself is then gone before the policy loads.
+        self.passing = self.states.pop("reference", None) if self.precomputes else None
+        rollout = self.recipe.rollout
+        self.team = (rollout.tensor_parallel_size or 1) if rollout.mode == "tensor_parallel" else 1
+        self.resident = self._resident(moments=True)
+
+    def load(self) -> Iterator[Moment]:
+        if self.passing:
+            yield [*self.passing.weights(), *self.passing.loading()]
+        for state in self.states.values():
+            yield [*self._resident(moments=False), *state.loading()]
+
+    def rollout(self) -> Iterator[Moment]:
+        if not self.recipe.is_rl:
+            return
+        rollout, shape, length = self.recipe.rollout, self.policy.shape, self.setup.row_tokens
+        requests = max(self.setup.responses, self.setup.eval_rows)
+        rows = min(rollout.micro_batch_size or 1, math.ceil(requests * self.team / self.ranks))
+        weights = {"gathered": self.policy.whole(), "sharded": self.policy.gathered(learning=False)}.get(
+            rollout.mode, ()
+        )
+        held = [
+            *self.resident,
+            *weights,
+            Item("policy", KV_CACHE, activations.kv_cache(shape, rows, length, self.team)),
+        ]
+        prompt = length - rollout.max_new_tokens
+        prefill = Pass(min(rows * prompt, PREFILL_TOKENS[self.on_gpu]), prompt, rows)
+        yield [*held, Item("policy", ACTIVATIONS, activations.forward(shape, prefill))]
+        sorts = rollout.top_p < 1 and not rollout.top_k
+        yield [*held, Item("policy", LOGITS, activations.sampling_logits(shape, rows, sorts))]
+
+    def scoring(self) -> Iterator[Moment]:
+        """Passes without gradients: of the frozen roles, of the policy in RL and KTO, and of evaluations."""
+        setup = self.setup
+        rows = max(setup.responses if self.recipe.is_rl else setup.update_rows, setup.eval_rows)
+        for role in self.roles if setup.eval_rows or self.recipe.is_rl or len(self.roles) > 1 else ():
+            alone = self.passing if role == "reference" else None
+            state, work = alone or self._state(role), setup.largest_pass(rows, role)
+            held = [*(alone.weights() if alone else self.resident), *state.gathered(learning=False)]
+            yield [*held, Item(role, ACTIVATIONS, activations.forward(state.shape, work))]
+            if self._has_logits(role):
+                hidden = Item(role, ACTIVATIONS, work.tokens * state.shape.layer.width * state.shape.itemsize)
+                yield [*held, hidden, Item(role, LOGITS, activations.logits(state.shape, work, self.on_gpu, False))]
+
+    def update(self) -> Iterator[Moment]:
+        """The critic learns first, and its gradients wait while the policy does."""
+        setup, rows = self.setup, self.setup.update_rows
+        passes = [(role, setup.largest_pass(rows)) for role in ("critic", "policy") if role in self.roles]
+        passes += [("policy", text)] if (text := setup.pretraining_pass()) else []
+        accumulates = setup.rows_per_pass(rows) * self.ranks < rows
+        started: dict[str, State] = {}
+        for role, work in passes:
+            state = self._state(role)
+            waiting = [item for other in started.values() if other is not state for item in other.gradients()]
+            for moment in self._learning(role, work, accumulates or state.name in started):
+                yield [*self.resident, *waiting, *moment]
+            started[state.name] = state
+        for state in started.values():
+            waiting = [item for other in started.values() if other is not state for item in other.gradients()]
+            yield [*self.resident, *waiting, *state.stepping()]
+
+    def save(self) -> Iterator[Moment]:
+        """Each tensor is gathered in fp32, and each rank collects one file's worth on the host."""
+        for state in self.states.values():
+            largest = state.shape.largest_trained * FP32
+            file = max(largest, min(SHARD_BYTES, state.shape.trained * FP32 / self.ranks))
+            gathering = Item(state.name, BUFFERS, 2 * largest * bool(state.zero.stage))
+            yield [*self.resident, gathering, Item(state.name, BUFFERS, file, on_host=True)]
+        # Every rank reads the policy's adapters whole, and the first joins them, which takes two more copies.
+        joined = self.policy.shape.policy_adapters * FP32 * (1 + 2 / self.setup.hardware.ranks_per_node)
+        yield [*self.resident, Item("policy", BUFFERS, joined, on_host=True)]
+
+    def _learning(self, role: str, work: Pass, has_gradients: bool) -> Iterator[Moment]:
+        """A backward pass at the head, in the last layer, and in the first, by when every gradient exists."""
+        state, checkpointing = self._state(role), self.recipe.train.gradient_checkpointing
+        shape, gathered = state.shape, list(state.gathered(learning=True))
+        kept = activations.kept(shape, work, checkpointing)
+        layer = activations.backward(shape, work, checkpointing)
+        before = [*gathered, *state.gradients(copies=has_gradients)]
+        if self._has_logits(role):
+            head = Item(role, LOGITS, activations.logits(shape, work, self.on_gpu, learning=True))
+            yield [*before, Item(role, ACTIVATIONS, kept), head]
+        yield [*before, *state.reducing(), Item(role, ACTIVATIONS, kept + layer)]
+        after = [*gathered, *state.gradients(copies=1 + has_gradients), *state.reducing()]
+        yield [*after, Item(role, ACTIVATIONS, kept / shape.layers + layer)]
+
+    def _resident(self, moments: bool) -> Moment:
+        items = [item for state in self.states.values() for item in state.resident(moments)]
+        if self.team > 1:
+            items.append(self.policy.split_copy(self.team))
+        if self.recipe.stage == "ppo" and self.recipe.ppo.ema_decay:
+            items.append(Item("policy", OPTIMIZER, self.policy.shape.policy_trained * FP32 / self.ranks, on_host=True))
+        return items
+
+    def _state(self, role: str) -> State:
+        return self.states[self.roles[role].host]
+
+    def _has_logits(self, role: str) -> bool:
+        return role != "reward" and self.roles[role].head is None

@@ -1,0 +1,84 @@
+"""Find the cheapest changes to a recipe that make it fit."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tuner.planning.setup import Setup
+
+Changes = dict[str, Any]  # by dotted key
+Lever = list[Changes]  # its settings, mildest first
+
+SHORTEST_ROW = 256
+
+
+def cheapest(
+    levers: list[Lever], fits: Callable[[Changes], bool], allowed: Callable[[Changes], bool]
+) -> Changes | None:
+    """Pull levers all the way, cheapest first, until it fits. Then ease each as far as it will go, dearest first."""
+    pulled: list[Changes] = []
+    for lever in levers:
+        pulled.append(next((setting for setting in reversed(lever) if allowed(_joined([*pulled, setting]))), {}))
+        if pulled[-1] and fits(_joined(pulled)):
+            break
+    else:
+        return None
+    for index in reversed(range(len(pulled))):
+        for setting in [{}, *levers[index]] if pulled[index] else []:
+            changes = _joined([*pulled[:index], setting, *pulled[index + 1 :]])
+            if allowed(changes) and fits(changes):
+                pulled[index] = setting
+                break
+    return _joined(pulled)
+
+
+def exact_levers(setup: Setup, accumulates: bool) -> list[Lever]:
+    """Those that cost speed alone, cheapest first. `accumulates`: the batch size follows from the micro-batch."""
+    recipe = setup.recipe
+    levers: list[Lever] = [_smaller_passes(setup, accumulates)]
+    if recipe.is_rl:
+        levers.append([{"rollout.micro_batch_size": size} for size in _halves(recipe.rollout.micro_batch_size or 1)])
+    if "reference" in setup.cast.hosts and not recipe.is_rl:
+        levers.append([{"reference.precompute": True}])
+    if not recipe.train.gradient_checkpointing:
+        levers.append([{"train.gradient_checkpointing": True}])
+    own_layouts = (name for name in setup.cast.hosts if name != "policy" and getattr(recipe, name).deepspeed)
+    sections = ["deepspeed", *(f"{name}.deepspeed" for name in own_layouts)]
+    levers += [[{f"{section}.zero_stage": stage} for stage in (2, 3)] for section in sections]
+    if recipe.is_rl:
+        levers.append([{"rollout.mode": "auto", "rollout.tensor_parallel_size": None}])
+    if setup.hardware.on_gpu:
+        levers += [[{f"{section}.offload_optimizer": "cpu"}] for section in sections]
+        levers += [[{f"{section}.zero_stage": 3, f"{section}.offload_param": "cpu"}] for section in sections]
+    return levers
+
+
+def inexact_levers(setup: Setup) -> list[Lever]:
+    """Those that also change what is learnt: shorter rows, then LoRA in place of full weights."""
+    recipe = setup.recipe
+    response = recipe.rollout.max_new_tokens if recipe.is_rl else 0
+    lengths = [length for length in _halves(recipe.data.max_length or 1) if length - response >= SHORTEST_ROW]
+    shorter = {"data.max_prompt_length": None, "data.overlong": recipe.data.overlong or "truncate"}
+    return [[{"data.max_length": length} | shorter for length in lengths], [] if recipe.uses_lora else [{"lora.r": 16}]]
+
+
+def gpu_counts(start: int) -> Iterator[int]:
+    """The usual sizes of a cluster, from `start` up."""
+    return (count for count in (1, 2, 4, 8, 16, 24, 32, 48, 64, 128, 256, 512) if count >= start)
+
+
+def _smaller_passes(setup: Setup, accumulates: bool) -> Lever:
+    train = setup.recipe.train
+    if train.micro_batch_tokens:
+        budgets = [size for size in _halves(train.micro_batch_tokens) if 2 * size > setup.row_tokens]
+        return [{"train.micro_batch_tokens": size} for size in budgets]
+    batch = {"train.global_batch_size": train.global_batch_size, "train.gradient_accumulation_steps": None}
+    sizes = _halves(train.micro_batch_size or 1)
+    return [{"train.micro_batch_size": size} | (batch if accumulates else {}) for size in sizes]
+
+
+def _halves(size: int) -> list[int]:
+    return [size >> shift for shift in range(1, size.bit_length())]
+
+
+def _joined(settings: list[Changes]) -> Changes:
+    return {key: value for setting in settings for key, value in setting.items()}

@@ -1,0 +1,103 @@
+"""All that an estimate depends on, and the batch sizes that follow from it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tuner.data.prepare import Prepared
+from tuner.models.config import context_length
+from tuner.models.roles import engine_config
+from tuner.models.specs import Cast
+from tuner.planning.activations import Pass
+from tuner.planning.hardware import Hardware
+from tuner.planning.shapes import Shape
+from tuner.planning.state import State, Zero
+from tuner.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe  # resolved
+    cast: Cast
+    shapes: dict[str, Shape]  # by host
+    hardware: Hardware
+    data: Prepared | None = None  # without it, every row is as long as the recipe allows
+
+    def with_layout(self, recipe: Recipe, hardware: Hardware) -> "Setup":
+        """The same models under other batch sizes, ZeRO keys, quantization or devices."""
+        hosts = {}
+        for name, host in self.cast.hosts.items():
+            own = None if name == "policy" else getattr(recipe, name).deepspeed
+            quantize = recipe.model.quantize is not None if name == "policy" else host.quantize
+            hosts[name] = replace(host, deepspeed=own or recipe.deepspeed, quantize=quantize)
+        return replace(self, recipe=recipe, cast=replace(self.cast, hosts=hosts), hardware=hardware)
+
+    def states(self) -> dict[str, State]:
+        ranks, states = self.hardware.ranks, {}
+        for name, host in self.cast.hosts.items():
+            zero = Zero.of(engine_config(host, self.recipe, ranks), ranks)
+            states[name] = State(name, self.shapes[name], zero, host.quantize, self.hardware.on_gpu)
+        return states
+
+    @property
+    def sequences_per_row(self) -> int:
+        return 2 if self.recipe.stage in ("reward", "dpo") else 1
+
+    @property
+    def row_tokens(self) -> int:
+        """The longest row: both sides of a pair, and in RL with the longest response."""
+        recipe, data = self.recipe, self.recipe.data
+        limit = (data.max_prompt_length if recipe.is_rl else data.max_length) or 0
+        longest = limit * self.sequences_per_row
+        if self.data:
+            parts = (self.data.train, self.data.eval)
+            longest = min(longest, max(int(np.max(part.lengths, initial=1)) for part in parts if part is not None))
+        return longest + (recipe.rollout.max_new_tokens if recipe.is_rl else 0)
+
+    @property
+    def responses(self) -> int:
+        """Per rollout, over all ranks."""
+        recipe = self.recipe
+        return (recipe.rollout.prompts_per_step or 0) * (recipe.grpo.group_size if recipe.stage == "grpo" else 1)
+
+    @property
+    def update_rows(self) -> int:
+        batch = self.recipe.train.global_batch_size or 1
+        return min(batch, self.responses) if self.recipe.is_rl else batch
+
+    @property
+    def eval_rows(self) -> int:
+        if self.data:
+            return len(self.data.eval or ())
+        return 2**30 if self.recipe.data.eval else 0
+
+    def rows_per_pass(self, rows: int) -> int:
+        """How many of the longest rows share a pass, when all ranks together have `rows`."""
+        train = self.recipe.train
+        limit = train.micro_batch_size or max(1, (train.micro_batch_tokens or 0) // self.row_tokens)
+        return min(limit, math.ceil(rows / self.hardware.ranks))
+
+    def largest_pass(self, rows: int, role: str = "policy") -> Pass:
+        recipe, length = self.recipe, self.row_tokens
+        count = self.rows_per_pass(rows)
+        # Shorter rows can fill a token budget that the longest leave room in.
+        budget = min(recipe.train.micro_batch_tokens or 0, math.ceil(rows / self.hardware.ranks) * length)
+        tokens = max(count * length, budget)
+        if recipe.is_rl and role == "reward":
+            context = context_length(self.cast.hosts[self.cast.roles[role].host].config) or length
+            read = min(context, recipe.rollout.max_new_tokens if recipe.reward.input == "response" else length)
+            return Pass(tokens * read // length, read, 0)
+        targets = math.ceil(tokens / length) * recipe.rollout.max_new_tokens if recipe.is_rl else tokens
+        return Pass(tokens, math.ceil(length / self.sequences_per_row), targets)
+
+    def pretraining_pass(self) -> Pass | None:
+        """PPO's added language-model loss has rows of its own, all of whose tokens are targets."""
+        recipe = self.recipe
+        if recipe.stage != "ppo" or not recipe.ppo.ptx_data:
+            return None
+        known = self.data and self.data.ptx
+        length = int(np.max(known.lengths)) if known else recipe.data.max_length or 0
+        rows = min(recipe.train.micro_batch_size or 1, math.ceil(self.update_rows / self.hardware.ranks))
+        tokens = max(rows * length, recipe.train.micro_batch_tokens or 0)
+        return Pass(tokens, length, tokens)

@@ -1,0 +1,211 @@
+"""The sizes that decide a model's memory, read off its skeleton on the meta device."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tuner.models import internals
+from tuner.models.backbone import Backbone
+from tuner.models.loading import DTYPES, skeleton
+from tuner.models.specs import AdapterSpec, Cast, HostSpec
+from tuner.planning.tensor_parallel import split_plan
+
+_MLP_KEYS = ("moe_intermediate_size", "intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "hidden_dim")
+
+
+@dataclass(frozen=True)
+class Share:
+    """The parameters of a host that are there for one role."""
+
+    total: int
+    trained: int = 0
+    quantizable: int = 0
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A decoder layer. Widths are numbers per token."""
+
+    parameters: int
+    width: int
+    heads: int
+    queries: int
+    keys: int
+    mlp: int  # over all the experts that a token visits
+    trained: int = 0
+    gated: bool = True
+    activation: str = "silu"
+    norms: int = 2  # of the whole width; with one, attention and MLP run side by side on its output
+    rms_norm: bool = True
+    experts: int = 0  # that a token visits
+    window: int | None = None
+    attention: str = "sdpa"
+    unpadded: bool = True
+    trains_norms: bool = False
+    trains_attention: bool = False
+    trains_mlp: bool = False
+    lora_ranks: int = 0  # summed over its linear layers
+    lora_dropped: int = 0  # the inputs that pass through LoRA's dropout
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One host: a base with its adapters and heads."""
+
+    shares: dict[str, Share]
+    layer: Layer
+    layers: int
+    itemsize: int
+    vocabulary: int
+    largest: int  # the largest tensor
+    largest_trained: int = 0
+    output_trained: int = 0  # the output layer's weight, if that is trained
+    splittable: int = 0  # what a tensor-parallel copy divides among its ranks
+    policy_trained: int = 0
+    policy_adapters: int = 0  # the stack that is saved as the result
+
+    @property
+    def total(self) -> int:
+        return sum(share.total for share in self.shares.values())
+
+    @property
+    def trained(self) -> int:
+        return sum(share.trained for share in self.shares.values())
+
+
+def measure(cast: Cast) -> dict[str, Shape]:
+    """Build each host empty, which also refuses an adapter or a LoRA target that does not fit it."""
+    return {name: _Skeleton(host).shape(name, cast) for name, host in cast.hosts.items()}
+
+
+def count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
+
+
+class _Skeleton:
+    """peft takes seconds to lay an adapter on 80 layers. Where all are alike, one stands for them all."""
+
+    def __init__(self, host: HostSpec) -> None:
+        model = skeleton(host)
+        self.repeats = _keep_one_layer(model) if all(map(_treats_layers_alike, host.adapters.values())) else 1
+        self.backbone = Backbone(model, host, seed=0)
+        self.layers = self.backbone.layers()
+        self._in_layers = {parameter for layer in self.layers for parameter in layer.parameters()}
+
+    def count(self, parameters: Iterable[nn.Parameter]) -> int:
+        return sum(value.numel() * (self.repeats if value in self._in_layers else 1) for value in parameters)
+
+    def shape(self, name: str, cast: Cast) -> Shape:
+        backbone, model = self.backbone, self.backbone.model
+        output = model.get_output_embeddings()
+        stack = cast.roles["policy"].adapters if name == "policy" else ()
+        plan = split_plan(model.config)
+        split = [part for path, part in model.named_modules() if any(fnmatchcase(path, f"*.{each}") for each in plan)]
+        return Shape(
+            shares=self._shares(name, cast),
+            layer=_layer(backbone, max(self.layers, key=lambda layer: count(layer.parameters()), default=model)),
+            layers=len(self.layers) * self.repeats or model.config.num_hidden_layers,
+            itemsize=DTYPES[backbone.host.dtype].itemsize,
+            vocabulary=model.config.vocab_size,
+            largest=max(parameter.numel() for parameter in model.parameters()),
+            largest_trained=max((parameter.numel() for parameter in backbone.trained().values()), default=0),
+            output_trained=_trained(output) if output else 0,
+            splittable=self.count({parameter for module in split for parameter in module.parameters()}),
+            policy_trained=self.count(backbone.trained("policy").values()),
+            policy_adapters=sum(self.count(backbone.adapters.parameters(adapter).values()) for adapter in stack),
+        )
+
+    def _shares(self, name: str, cast: Cast) -> dict[str, Share]:
+        """An adapter or head counts for the first role that uses it, and the base for the role it is named after."""
+        backbone = self.backbone
+        roles = {role: spec for role, spec in cast.roles.items() if spec.host == name}
+        owners: dict[nn.Parameter, str] = {}
+        for role, spec in reversed(roles.items()):
+            for adapter in spec.adapters:
+                owners |= dict.fromkeys(backbone.adapters.parameters(adapter).values(), role)
+            if spec.head:
+                owners |= dict.fromkeys(backbone.model.get_submodule(spec.head).parameters(), role)
+        linear = (part.weight for layer in self.layers for part in layer.modules() if isinstance(part, nn.Linear))
+        quantizable = self.count(weight for weight in linear if weight not in owners)
+        shares = {}
+        for role in roles:
+            own = [value for value in backbone.parameters() if owners.get(value, name) == role]
+            trained = self.count(value for value in own if value.requires_grad)
+            shares[role] = Share(self.count(own), trained, quantizable * (role == name))
+        return shares
+
+
+def _treats_layers_alike(adapter: AdapterSpec) -> bool:
+    """A saved adapter, a regex or a numbered name may single layers out."""
+    if adapter.saved or not adapter.lora:
+        return False
+    targets = adapter.lora.target_modules
+    names = [*([targets] if isinstance(targets, str) else targets), *adapter.lora.modules_to_save]
+    return all(re.fullmatch(r"[A-Za-z_][\w-]*", name) for name in names)
+
+
+def _keep_one_layer(model: nn.Module) -> int:
+    """Cut a model whose layers are all alike down to its first, and return how many that stands for."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    kinds = {tuple((name, value.shape) for name, value in layer.named_parameters()) for layer in layers}
+    for stack in model.modules():
+        if len(kinds) == 1 and isinstance(stack, nn.ModuleList) and list(stack) == layers:
+            del stack[1:]
+            return len(layers)
+    return 1
+
+
+def _layer(backbone: Backbone, layer: nn.Module) -> Layer:
+    config = backbone.model.config
+    width, heads = config.hidden_size, config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or width // heads
+    experts = getattr(config, "num_experts_per_tok", None) or 0
+    names = {name: value.requires_grad for name, value in layer.named_parameters()}
+    matrices = [name for name, value in layer.named_parameters() if value.requires_grad and value.ndim > 1]
+    downs = [value for name, value in layer.named_parameters() if "lora_A" in name and value.requires_grad]
+    drops = any(adapter.dropout for adapter in backbone.host.adapters.values())
+    return Layer(
+        parameters=count(layer.parameters()),
+        trained=_trained(layer),
+        width=width,
+        heads=heads,
+        queries=heads * head_size,
+        keys=_key_heads(config) * head_size,
+        mlp=(_first(config, _MLP_KEYS) or 4 * width) * max(1, experts),
+        gated=any("gate" in name for name in names),
+        activation=str(_first(config, ("hidden_activation", "hidden_act", "activation_function", "activation"))),
+        norms=sum("Norm" in type(module).__name__ for module in layer.children()) or 2,
+        rms_norm=any("RMSNorm" in type(module).__name__ for module in layer.modules()),
+        experts=experts,
+        window=getattr(config, "sliding_window", None),
+        attention=internals.attention_of(backbone.model),
+        unpadded=backbone.unpadded,
+        trains_norms=bool(backbone.host.rate),
+        trains_attention=any(_is_attention(name) for name in matrices),
+        trains_mlp=any(not _is_attention(name) for name in matrices),
+        lora_ranks=sum(len(down) for down in downs),
+        lora_dropped=sum(down.shape[1] for down in downs) * drops,
+    )
+
+
+def _key_heads(config: Any) -> int:
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        return 1
+    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+
+
+def _first(config: Any, names: tuple[str, ...]) -> Any:
+    return next((value for name in names if (value := getattr(config, name, None))), None)
+
+
+def _trained(module: nn.Module) -> int:
+    return count(parameter for parameter in module.parameters() if parameter.requires_grad)
+
+
+def _is_attention(name: str) -> bool:
+    return "attn" in name or "attention" in name

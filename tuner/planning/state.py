@@ -1,0 +1,161 @@
+"""The bytes of weights, gradients and optimizer state on one rank, under each ZeRO stage and offload."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.planning.activations import FP32
+from tuner.planning.shapes import Shape
+
+NF4 = 0.5 + 1 / 64 + FP32 / (64 * 256)  # bytes per weight, with a scale per 64 weights and one per 256 scales
+
+WEIGHTS, GRADIENTS, OPTIMIZER, GATHERED = "weights", "gradients", "optimizer", "gathered"
+ACTIVATIONS, KV_CACHE, LOGITS, ROLLOUT_COPY, BUFFERS = "activations", "kv_cache", "logits", "rollout_copy", "buffers"
+KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, GATHERED, ROLLOUT_COPY, ACTIVATIONS, KV_CACHE, LOGITS, BUFFERS)
+
+
+@dataclass(frozen=True)
+class Item:
+    role: str
+    kind: str
+    size: float  # bytes
+    on_host: bool = False
+
+
+@dataclass(frozen=True)
+class Zero:
+    """How an engine spreads its state. Sizes count numbers, and default to DeepSpeed's."""
+
+    stage: int | None = None  # None is plain torch
+    ranks: int = 1
+    offload_optimizer: str = "none"
+    offload_param: str = "none"
+    bucket: float = 5e8
+    prefetch: float = 5e7
+    reuse_distance: float = 1e9
+    sub_group: float = 1e9
+
+    @classmethod
+    def of(cls, config: dict[str, Any] | None, ranks: int) -> "Zero":
+        """Read the JSON that the engine gets, so that a user's own sizes count."""
+        if config is None:
+            return cls()
+        zero = {name.removeprefix("stage3_"): value for name, value in config["zero_optimization"].items()}
+        names = {"bucket": "reduce_bucket_size", "prefetch": "prefetch_bucket_size"}
+        names |= {"reuse_distance": "max_reuse_distance", "sub_group": "sub_group_size"}
+        fields = {ours: zero[theirs] for ours, theirs in names.items() if isinstance(zero.get(theirs), int | float)}
+        for name in ("offload_optimizer", "offload_param"):
+            fields[name] = (zero.get(name) or {}).get("device", "none")
+        return cls(zero["stage"], ranks, **fields)
+
+    @property
+    def optimizer_parts(self) -> int:
+        return self.ranks if self.stage else 1
+
+    @property
+    def offloads(self) -> bool:
+        return self.offload_optimizer != "none"
+
+
+@dataclass(frozen=True)
+class State:
+    """One host under its engine."""
+
+    name: str
+    shape: Shape
+    zero: Zero
+    quantized: bool = False
+    on_gpu: bool = True
+
+    def weights(self) -> Iterator[Item]:
+        zero, itemsize = self.zero, self.shape.itemsize
+        for role, share in self.shape.shares.items():
+            packed = share.quantizable if self.quantized else 0
+            size = packed * NF4 + (share.total - packed) * itemsize
+            if zero.stage == 3:
+                size = self._off_disk(size / zero.ranks, itemsize, zero.offload_param)
+            yield Item(role, WEIGHTS, size, zero.offload_param != "none")
+
+    def resident(self, moments: bool = True) -> Iterator[Item]:
+        """What stays between steps. Adam makes its two moments in the first one."""
+        yield from self.weights()
+        zero, itemsize = self.zero, self.shape.itemsize
+        masters = bool(zero.stage) or itemsize < FP32
+        optimizer = FP32 * (masters + 2 * moments)
+        # Offload keeps fp32 gradients for good, and below stage 3 a copy of the weights on their way back.
+        gradients = itemsize * (zero.stage == 3 or zero.offloads) + FP32 * zero.offloads
+        optimizer += itemsize * (zero.offloads and zero.stage != 3)
+        for role, share in self.shape.shares.items():
+            for kind, each in ((OPTIMIZER, optimizer), (GRADIENTS, gradients)):
+                size = self._off_disk(share.trained * each / zero.optimizer_parts, each, zero.offload_optimizer)
+                yield Item(role, kind, size, zero.offloads)
+
+    def gradients(self, copies: float = 1) -> Iterator[Item]:
+        """Those that come and go with a step. Stage 2 makes a second copy of its part to add a later pass's."""
+        zero = self.zero
+        if zero.stage == 3 or (zero.stage == 2 and zero.offloads):
+            return
+        share = copies / zero.ranks if zero.stage == 2 else min(copies, 1)
+        yield from self._per_trained(GRADIENTS, self.shape.itemsize * share)
+
+    def reducing(self) -> Iterator[Item]:
+        """Whole gradients on their way to the rank that owns them: the buckets, and what is about to enter one."""
+        zero, shape = self.zero, self.shape
+        if zero.stage in (2, 3):
+            buckets = 2 * (zero.bucket if self.on_gpu else min(zero.bucket, shape.trained))
+            waiting = shape.largest_trained + (shape.layer.trained if zero.stage == 3 else shape.largest_trained)
+            yield Item(self.name, GRADIENTS, (buckets + waiting) * shape.itemsize)
+        else:
+            yield Item(self.name, GRADIENTS, shape.largest_trained * shape.itemsize)
+
+    def stepping(self) -> Iterator[Item]:
+        """The gradients during the optimizer's step, which wants them flat and in fp32."""
+        zero, shape = self.zero, self.shape
+        widened = FP32 if shape.itemsize < FP32 else 0
+        if zero.stage == 3:
+            flat = min(shape.trained / zero.ranks, zero.sub_group + shape.largest_trained / zero.ranks)
+            yield Item(self.name, GRADIENTS, flat * (shape.itemsize + widened) * (not zero.offloads))
+            return
+        yield from self.gradients()
+        if zero.stage == 0:
+            yield Item(self.name, GRADIENTS, max(shape.trained * widened, min(shape.trained, zero.bucket) * FP32))
+        elif zero.stage and not zero.offloads:
+            yield from self._per_trained(GRADIENTS, (shape.itemsize + widened) / zero.ranks)
+
+    def gathered(self, learning: bool) -> Iterator[Item]:
+        """Stage 3 holds the running layer, the prefetched next one, and the buffer that a layer arrives in.
+
+        While learning it also keeps the last layers of the forward pass, with which the backward pass begins.
+        """
+        zero, shape = self.zero, self.shape
+        if zero.stage == 3 and (zero.ranks > 1 or (self.on_gpu and zero.offload_param != "none")):
+            unit = max(shape.layer.parameters, shape.largest)
+            held = unit + (zero.reuse_distance if learning else 0) + min(zero.prefetch, unit)
+            yield Item(self.name, GATHERED, (min(held, shape.total) + unit) * shape.itemsize)
+
+    def whole(self) -> Iterator[Item]:
+        """All weights at once, for a gathered rollout."""
+        if self.zero.stage == 3:
+            yield Item(self.name, GATHERED, self.shape.total * self.shape.itemsize)
+
+    def split_copy(self, team: int) -> Item:
+        shape = self.shape
+        return Item(self.name, ROLLOUT_COPY, (shape.total - shape.splittable * (1 - 1 / team)) * shape.itemsize)
+
+    def loading(self) -> Iterator[Item]:
+        """Weights pass through the host a layer at a time. Stage 3 gathers the layer that it fills."""
+        shape = self.shape
+        unit = max(shape.layer.parameters, shape.largest) * shape.itemsize
+        if self.on_gpu or self.zero.stage == 3:
+            yield Item(self.name, BUFFERS, unit, on_host=True)
+        if self.zero.stage == 3 or self.quantized:
+            yield Item(self.name, BUFFERS, unit)
+        elif self.zero.stage:  # stages 1 and 2 copy the trained weights into one flat tensor
+            yield Item(self.name, BUFFERS, shape.trained * shape.itemsize, on_host=True)
+
+    def _per_trained(self, kind: str, each: float) -> Iterator[Item]:
+        return (Item(role, kind, share.trained * each) for role, share in self.shape.shares.items())
+
+    def _off_disk(self, size: float, each: float, device: str) -> float:
+        """Of what lives on NVMe, about one sub-group is in RAM at a time."""
+        return min(size, self.zero.sub_group * each) if device == "nvme" else size

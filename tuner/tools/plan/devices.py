@@ -1,0 +1,45 @@
+"""Which hardware a plan is for: the options, else the recipe, else this machine."""
+
+from pathlib import Path
+
+import torch
+
+from tuner.distributed import world
+from tuner.distributed.user_config import ranks_in_recipe
+from tuner.planning.hardware import GIB, Hardware, named_in
+from tuner.recipe.schema import Recipe
+
+USUAL_GPU_BYTES = 80 * GIB
+USUAL_NODE = 8
+
+
+def hardware_for(recipe: Recipe, path: Path, gpus: int | None, gpu_bytes: int | None) -> tuple[Hardware, str]:
+    """Also say where the count and the memory came from."""
+    named_gpus, named_bytes = named_in(path) or (None, None)
+    visible = torch.cuda.device_count() if world.on_gpu() else 0
+    counts = {
+        "--gpus": gpus,
+        "the launch keys": ranks_in_recipe(recipe),
+        "the # Hardware line": named_gpus,
+        "this machine": (visible or 1) * (recipe.launch.nnodes or 1),
+    }
+    source, ranks = next((source, count) for source, count in counts.items() if count)
+    per_node = ranks_per_node(recipe, ranks)
+    if size := gpu_bytes or named_bytes:
+        hardware, sized_by = Hardware(ranks, per_node, size), "--gpu-memory" if gpu_bytes else "the # Hardware line"
+    elif gpus and not visible:
+        hardware, sized_by = Hardware(ranks, per_node, USUAL_GPU_BYTES), "a guess at their memory (set --gpu-memory)"
+    else:
+        hardware, sized_by = Hardware.here(ranks, per_node), "this machine"
+    return hardware, " and ".join(dict.fromkeys([source, sized_by]))
+
+
+def ranks_per_node(recipe: Recipe, ranks: int) -> int:
+    """As the launch keys have it, if they suit this many ranks. Otherwise nodes are as full as usual."""
+    launch = recipe.launch
+    written = launch.nproc or len(launch.gpu_ids or [])
+    if written and launch.nnodes and ranks % written == 0:
+        return written
+    if written == ranks or (launch.nnodes and not written and ranks % launch.nnodes == 0):
+        return ranks // (launch.nnodes or 1)
+    return max(size for size in range(1, USUAL_NODE + 1) if ranks % size == 0)

@@ -1,0 +1,163 @@
+"""Work out each stage's plan, and what to change where it does not fit."""
+
+import glob
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tuner.data.chat import Chat, load_chat, model_for_stage
+from tuner.data.prepare import Prepared, prepare, refusals
+from tuner.errors import InputError
+from tuner.jobs.resolve import resolve
+from tuner.models.casting import cast_roles
+from tuner.models.config import is_classifier, load_config
+from tuner.models.loading import skeleton
+from tuner.models.specs import Cast
+from tuner.planning.hardware import Hardware
+from tuner.planning.memory import Estimate, estimate
+from tuner.planning.rollout_mode import settled, split_problems
+from tuner.planning.setup import Setup
+from tuner.planning.shapes import count, measure
+from tuner.recipe.loading import Pipeline, changed
+from tuner.recipe.schema import Recipe
+from tuner.tools.plan.advice import Advice, Variants, advise
+from tuner.tools.plan.devices import hardware_for
+from tuner.tools.plan.stand_ins import StandIns
+from tuner.training.schedule import Schedule
+
+MOST_DATA_BYTES = 16 * 2**20  # more would take longer to tokenise than all the rest of a plan
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    model: str
+    setup: Setup
+    estimate: Estimate
+    parameters: int  # the base model's
+    steps: int | None  # None where that depends on rows that were not read
+    hardware_source: str
+    assumptions: list[str]
+    advice: Advice | None  # where it does not fit
+
+
+def plan_stages(
+    pipeline: Pipeline, gpus: int | None = None, gpu_bytes: int | None = None, only: str | None = None
+) -> list[Plan]:
+    plans = []
+    for name in [only] if only else pipeline.stages:
+        hardware, source = hardware_for(pipeline.stages[name], pipeline.path, gpus, gpu_bytes)
+        with tempfile.TemporaryDirectory(prefix="tuner-plan-") as folder:
+            try:
+                plans.append(_Stage(pipeline, name, Path(folder)).plan(hardware, source))
+            except InputError as error:
+                raise InputError(*(text + f" (stage {name})" * pipeline.multi for text in error.problems)) from None
+    return plans
+
+
+class _Stage:
+    def __init__(self, pipeline: Pipeline, name: str, folder: Path) -> None:
+        self.pipeline, self.name, self.real = pipeline, name, pipeline.stages[name]
+        self.stand_ins = StandIns(folder, pipeline, name)
+        self.written = self.stand_ins.applied(self.real)
+        self.notes = self.stand_ins.notes
+        self.chat = self._chat()
+
+    def plan(self, hardware: Hardware, source: str) -> Plan:
+        recipe = resolve(self.written, hardware.ranks, hardware.on_gpu, shapes=True)
+        cast, data = self._cast(recipe), self._data(recipe)
+        setup = settled(Setup(recipe, cast, measure(cast), hardware, data))
+        if problems := split_problems(setup.recipe, cast.hosts["policy"].config, hardware.ranks_per_node):
+            raise InputError(*problems)
+        memory = estimate(setup)
+        return Plan(
+            name=self.name,
+            model=self.real.model.name_or_path,
+            setup=setup,
+            estimate=memory,
+            parameters=_base_parameters(cast),
+            steps=Schedule.of(recipe, len(data.train)).total_steps if data else recipe.train.max_steps,
+            hardware_source=source,
+            assumptions=list(dict.fromkeys(self.notes)),
+            advice=None if memory.fits else advise(Variants(self._local_recipe(), setup, self._rebuilt)),
+        )
+
+    def _local_recipe(self) -> Recipe:
+        """A search resolves the recipe many times, and should not ask the hub for its config each time."""
+        model = self.written.model
+        if model.trust_remote_code:
+            return self.written
+        config = load_config(model.name_or_path, model.revision, shapes=True)
+        return changed(self.written, {"model.name_or_path": self.stand_ins.written("policy", config)})
+
+    def _rebuilt(self, setup: Setup, lora: dict[str, int]) -> Setup:
+        recipe = resolve(changed(self.written, lora), setup.hardware.ranks, setup.hardware.on_gpu, shapes=True)
+        cast = self._cast(recipe)
+        return replace(setup, recipe=recipe, cast=cast, shapes=measure(cast))
+
+    def _chat(self) -> Chat | None:
+        model = model_for_stage(self.pipeline, self.name)
+        try:
+            return load_chat(
+                model.model_copy(update={"adapter": None}) if self.stand_ins.replaces(model.adapter) else model
+            )
+        except InputError:
+            return None
+
+    def _cast(self, recipe: Recipe) -> Cast:
+        others = (self.real.reference.model, self.real.reward.model, self.real.critic.model)
+        chat = None if any(map(self.stand_ins.replaces, others)) else self.chat
+        try:
+            cast = cast_roles(recipe, chat, shapes=True)
+        except InputError as error:  # another model's tokenizer may be all that is missing
+            cast, chat = cast_roles(recipe, None, shapes=True), None
+            self.notes.append(f"The run would stop at this: {error}")
+        self.stand_ins.shape_adapters(cast)
+        if chat is None:
+            self._add_tokens(cast)
+            if cast.critic_from_reward and cast.roles["reward"].host != "policy":
+                self.notes.append(
+                    "The reward model is taken to have the policy's vocabulary, so the critic starts as it."
+                )
+        return cast
+
+    def _add_tokens(self, cast: Cast) -> None:
+        """With no tokenizer to ask, every special token is new."""
+        host = cast.hosts["policy"]
+        first = host.config.vocab_size
+        guessed = tuple(range(first, first + len(self.real.model.special_tokens)))
+        host.new_token_ids = self.chat.added_ids if self.chat else guessed
+        if "policy" in host.adapters:
+            host.adapters["policy"] = replace(host.adapters["policy"], new_token_ids=host.new_token_ids)
+
+    def _data(self, recipe: Recipe) -> Prepared | None:
+        reason = _why_unread(recipe) or (None if self.chat else "the tokenizer or chat template cannot be loaded")
+        if reason is None and self.chat:
+            try:
+                data = prepare(recipe, self.chat, check=False)
+                if not refusals(data.report):
+                    return data
+            except InputError:
+                pass
+            reason = "the run would refuse the data, as `tuner data` shows"
+        self.notes.append(f"Every row is taken to be {recipe.data.max_length:,} tokens long, since {reason}.")
+        return None
+
+
+def _why_unread(recipe: Recipe) -> str | None:
+    held_out = recipe.data.eval if isinstance(recipe.data.eval, list) else []
+    size = 0
+    for source in (*recipe.data.train, *held_out, *(recipe.ppo.ptx_data or [])):
+        paths = [Path(path) for path in glob.glob(source.path, recursive=True)]  # noqa: PTH207 - it may be absolute
+        if not paths:
+            return f"{source.path} is not on this disk"
+        files = (file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]))
+        size += sum(file.stat().st_size for file in files if file.is_file())
+    return f"the data is over {MOST_DATA_BYTES // 2**20} MiB" if size > MOST_DATA_BYTES else None
+
+
+def _base_parameters(cast: Cast) -> int:
+    """As it is published: with its own head, and without added tokens."""
+    host = cast.hosts["policy"]
+    own = is_classifier(host.config)
+    return count(skeleton(replace(host, classifier=own, own_pooling=own, adapters={}, new_token_ids=())).parameters())

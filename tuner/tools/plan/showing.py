@@ -1,0 +1,179 @@
+"""A plan as text and as JSON."""
+
+import json
+import shlex
+from typing import Any
+
+from tuner.jobs.summary import batch_arithmetic, rollouts
+from tuner.planning.disk import checkpoint_bytes, result_bytes
+from tuner.planning.hardware import GIB, amount
+from tuner.planning.memory import Estimate
+from tuner.planning.state import KINDS
+from tuner.tools.plan.advice import Advice, Remedy
+from tuner.tools.plan.planning import Plan
+
+_KIND_NAMES = {"gathered": "gathered layers", "kv_cache": "KV cache", "rollout_copy": "tensor-parallel copy"}
+_LABEL_WIDTH, _COLUMN_WIDTH = 32, 9
+
+
+def as_data(plans: list[Plan], multi: bool) -> dict[str, Any]:
+    """Several stages answer as their fullest one does, and are listed under `stages`."""
+    stages = {plan.name: _stage_data(plan, multi) for plan in plans}
+    if len(plans) == 1:
+        return stages[plans[0].name]
+    whole = {"fits": all(plan.estimate.fits for plan in plans)}
+    whole |= {"host_gib": max(stage["host_gib"] for stage in stages.values())}
+    whole |= {"overrides": [override for stage in stages.values() for override in stage["overrides"]]}
+    return max(stages.values(), key=lambda stage: stage["peak_gib"]) | whole | {"stages": stages}
+
+
+def as_lines(plan: Plan, multi: bool) -> list[str]:
+    setup, recipe = plan.setup, plan.setup.recipe
+    facts = [
+        ("hardware", f"{setup.hardware}, from {plan.hardware_source}"),
+        ("parameters", f"{plan.parameters:,} in the base, {_trainable(plan):,} trainable"),
+        *((role, _place(plan, role)) for role in setup.cast.roles),
+        ("batch", batch_arithmetic(recipe, setup.hardware.ranks)),
+        (
+            "longest",
+            f"{setup.row_tokens:,} tokens in a row, {setup.largest_pass(setup.update_rows).tokens:,} in a pass",
+        ),
+        ("steps", _steps(plan)),
+        *([("rollouts", rollouts(recipe))] if recipe.is_rl else []),
+        ("host RAM", f"{amount(plan.estimate.host)} per node"),
+        ("disk", f"{amount(checkpoint_bytes(setup))} per checkpoint, {amount(result_bytes(setup))} for final/"),
+        *(("assumed", note) for note in plan.assumptions),
+    ]
+    lines = [f"{plan.name}: {plan.model}", *(f"  {label:<11}{text}" for label, text in facts)]
+    lines += [
+        "",
+        *_table(plan.estimate),
+        "",
+        ("It fits: " if plan.estimate.fits else "It does not fit: ") + f"{plan.estimate}.",
+    ]
+    return lines + (_advice_lines(plan.advice, _prefix(plan, multi)) if plan.advice else [])
+
+
+def _stage_data(plan: Plan, multi: bool) -> dict[str, Any]:
+    setup, memory, recipe, hardware = plan.setup, plan.estimate, plan.setup.recipe, plan.setup.hardware
+    advice, prefix = plan.advice or Advice(None, None), _prefix(plan, multi)
+    phases = {
+        name: {
+            "peak_gib": _gib(phase.peak),
+            "host_gib_per_rank": _gib(phase.host),
+            "roles": {
+                role: {kind: _gib(size) for kind, size in kinds.items()} for role, kinds in phase.by_role().items()
+            },
+        }
+        for name, phase in memory.phases.items()
+    }
+    return {
+        "stage": plan.name,
+        "parameters": plan.parameters,
+        "trainable_parameters": _trainable(plan),
+        "peak_gib": _gib(memory.peak),
+        "usable_gib": _gib(hardware.usable_bytes),
+        "host_gib": _gib(memory.host),
+        "fits": memory.fits,
+        "phases": phases,
+        "hardware": {
+            "device": "gpu" if hardware.on_gpu else "cpu",
+            "ranks": hardware.ranks,
+            "ranks_per_node": hardware.ranks_per_node,
+            "memory_gib": _gib(hardware.rank_bytes),
+        },
+        "checkpoint_gib": _gib(checkpoint_bytes(setup)),
+        "result_gib": _gib(result_bytes(setup)),
+        "rows": len(setup.data.train) if setup.data else None,
+        "steps": plan.steps,
+        "global_batch_size": recipe.train.global_batch_size,
+        "rollout": recipe.rollout.model_dump(include={"mode", "tensor_parallel_size"}) if recipe.is_rl else None,
+        "assumptions": plan.assumptions,
+        "overrides": _overrides(advice.overrides, prefix),
+        "overrides_keep_numbers": advice.overrides.exact if advice.overrides else None,
+        "gpus_needed": advice.more_gpus.estimate.hardware.ranks if advice.more_gpus else None,
+        "gpus_needed_overrides": _overrides(advice.more_gpus, prefix),
+    }
+
+
+def _table(memory: Estimate) -> list[str]:
+    unit, size = ("GiB", GIB) if memory.peak >= GIB else ("MiB", 2**20)
+    sizes = [phase.by_role() for phase in memory.phases.values()]
+
+    def line(label: str, cells: list[str]) -> str:
+        return f"  {label:<{_LABEL_WIDTH}}" + "".join(f"{cell:>{_COLUMN_WIDTH}}" for cell in cells)
+
+    lines = [line(f"{unit} per {'GPU' if memory.hardware.on_gpu else 'rank'}", list(memory.phases))]
+    for role in ("policy", "reference", "reward", "critic"):
+        for kind in KINDS:
+            if any(values := [phase.get(role, {}).get(kind, 0) for phase in sizes]):
+                cells = [f"{value / size:.2f}" if value else "-" for value in values]
+                lines.append(line(f"{role:<10}{_KIND_NAMES.get(kind, kind)}", cells))
+    return [*lines, line("peak", [f"{phase.peak / size:.2f}" for phase in memory.phases.values()])]
+
+
+def _advice_lines(advice: Advice, prefix: str) -> list[str]:
+    lines = []
+    if remedy := advice.overrides:
+        effect = "cost speed and leave the numbers alone" if remedy.exact else "also change what is learnt"
+        lines += [f"These overrides make it fit, {_needs(remedy)}. They {effect}:", _pasteable(remedy, prefix)]
+    if remedy := advice.more_gpus:
+        where = f"{'Or it' if lines else 'It'} needs {remedy.estimate.hardware}, {_needs(remedy)}"
+        lines += [f"{where}, with:", _pasteable(remedy, prefix)] if remedy.changes else [f"{where}."]
+    return lines or ["No override makes it fit. It needs devices with more memory, or a smaller model."]
+
+
+def _needs(remedy: Remedy) -> str:
+    memory = remedy.estimate
+    host = f" and {amount(memory.host)} of host RAM" * memory.hardware.on_gpu
+    return f"at {amount(memory.peak)}{host}" + " (rollouts are then sharded, and slow)" * (
+        memory.rollout_mode == "sharded"
+    )
+
+
+def _pasteable(remedy: Remedy, prefix: str) -> str:
+    return "  " + shlex.join(_overrides(remedy, prefix))
+
+
+def _overrides(remedy: Remedy | None, prefix: str) -> list[str]:
+    changes = remedy.changes if remedy else {}
+    return [f"{prefix}{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()]
+
+
+def _place(plan: Plan, role: str) -> str:
+    name = plan.setup.cast.roles[role].host
+    host = plan.setup.cast.hosts[name]
+    if name != role:
+        return "on the policy's base"
+    section = host.deepspeed
+    parts = [
+        *(["4-bit"] if host.quantize else []),
+        host.dtype,
+        f"ZeRO-{section.zero_stage}" if section else "plain torch",
+    ]
+    if section and host.trains and section.offload_optimizer != "none":
+        parts.append(f"optimizer on {section.offload_optimizer}")
+    if section and section.offload_param != "none":
+        parts.append(f"weights on {section.offload_param}")
+    trained = "all weights trained" if host.rate else "LoRA" if host.trains else "frozen"
+    return f"{plan.setup.shapes[name].total:,} parameters, {', '.join(parts)}, {trained}"
+
+
+def _steps(plan: Plan) -> str:
+    recipe, data = plan.setup.recipe, plan.setup.data
+    if plan.steps:
+        return f"{plan.steps:,}" + (f", over {len(data.train):,} rows" if data else "")
+    per_step = (recipe.rollout.prompts_per_step if recipe.is_rl else recipe.train.global_batch_size) or 1
+    return f"about {10_000 * recipe.train.epochs / per_step:,.0f} for every 10,000 rows"
+
+
+def _trainable(plan: Plan) -> int:
+    return sum(shape.trained for shape in plan.setup.shapes.values())
+
+
+def _prefix(plan: Plan, multi: bool) -> str:
+    return f"stages.{plan.name}." * multi
+
+
+def _gib(size: float) -> float:
+    return round(size / GIB, 6)
