@@ -281,19 +281,11 @@ def test_a_group_size_sets_the_ranks_and_must_suit_the_real_model():
         prepare(load(MAIN_JOB, [split[0], "rollout.tensor_parallel_size=3"]))
 
 
-def test_the_automatic_rollout_mode_is_that_of_the_real_hardware(monkeypatch):
-    asked = []
-
-    def choose(recipe, *hardware):
-        asked.append((recipe.model.name_or_path, *hardware))
-        return "tensor_parallel", 8
-
-    monkeypatch.setattr("tuner.tools.smoke.layout.choose", choose)
+@pytest.mark.parametrize(("name", "mode"), [(MAIN_JOB, "tensor_parallel"), ("qwen7b_grpo_gsm8k", "gathered")])
+def test_the_automatic_rollout_mode_is_that_of_the_real_model_and_hardware(name, mode, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    rollout = only_stage(prepare(load(MAIN_JOB))).rollout
-
-    assert asked == [("meta-llama/Llama-2-70b-hf", 8, 80 * 10**9, 8)]
-    assert (rollout.mode, rollout.tensor_parallel_size) == ("tensor_parallel", 2)
+    recipe = only_stage(prepare(load(name)))
+    assert (recipe.rollout.mode, recipe.launch.nproc) == (mode, 2)
 
 
 def test_one_stage_is_rehearsed_with_those_that_it_needs():

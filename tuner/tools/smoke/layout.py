@@ -10,8 +10,8 @@ import torch
 from tuner.distributed.user_config import ranks_in_recipe
 from tuner.errors import InputError
 from tuner.jobs.resolve import resolve
-from tuner.planning.rollout_mode import choose
-from tuner.planning.tensor_parallel import possible_sizes, split_plan
+from tuner.planning.hardware import named_in
+from tuner.planning.rollout_mode import choose, split_problems
 from tuner.recipe import keys
 from tuner.recipe.loading import changed
 from tuner.recipe.model_config import read_config
@@ -21,28 +21,29 @@ from tuner.tools.smoke.notes import Notes
 
 LEAST_RANKS = 2
 
-_HARDWARE = re.compile(r"^# Hardware: (\d+) x (\d+)GB", re.MULTILINE)
 # Sizes meant for a large model would keep a tiny one whole, or have it allocate gigabytes of buckets.
 _SIZE_KEYS = re.compile(r".*(_size|_threshold|_parameters|_distance)")
 
 
-class Hardware(NamedTuple):
+class RealDevices(NamedTuple):
+    """As far as they are known."""
+
     ranks: int | None
     ranks_per_node: int | None
     gpu_bytes: int | None
 
 
-def real_hardware(recipe: Recipe, path: Path) -> Hardware:
+def real_hardware(recipe: Recipe, path: Path) -> RealDevices:
     """Where the real run will be: on this machine's GPUs, else on those that a comment in the recipe names."""
     ranks, nodes, memory = ranks_in_recipe(recipe), recipe.launch.nnodes or 1, None
     if torch.cuda.is_available():
         ranks, memory = ranks or torch.cuda.device_count() * nodes, torch.cuda.get_device_properties(0).total_memory
-    elif path.is_file() and (named := _HARDWARE.search(path.read_text(encoding="utf-8", errors="replace"))):
-        ranks, memory = ranks or int(named[1]), int(named[2]) * 10**9
-    return Hardware(ranks, ranks and max(ranks // nodes, 1), memory)
+    elif named := named_in(path):
+        ranks, memory = ranks or named[0], named[1]
+    return RealDevices(ranks, ranks and max(ranks // nodes, 1), memory)
 
 
-def rollout_changes(recipe: Recipe, start: Model, hardware: Hardware, notes: Notes) -> dict[str, Any]:
+def rollout_changes(recipe: Recipe, start: Model, hardware: RealDevices, notes: Notes) -> dict[str, Any]:
     """Fix the mode that the real run would get: left to choose, a tiny model would always be gathered."""
     mode, size = recipe.rollout.mode, recipe.rollout.tensor_parallel_size
     if mode == "auto" and (real := _real_mode(recipe, start, hardware)):
@@ -55,7 +56,7 @@ def _group(mode: str) -> int | None:
     return LEAST_RANKS if mode == "tensor_parallel" else None
 
 
-def _real_mode(recipe: Recipe, start: Model, hardware: Hardware) -> str | None:
+def _real_mode(recipe: Recipe, start: Model, hardware: RealDevices) -> str | None:
     """Ask the planner, leaving out what it may not be able to see yet: saved adapters, and models with no config."""
     if not (hardware.ranks and hardware.gpu_bytes):
         return None
@@ -71,14 +72,12 @@ def _real_mode(recipe: Recipe, start: Model, hardware: Hardware) -> str | None:
         return None
 
 
-def check_split(recipe: Recipe, config: Any, hardware: Hardware) -> None:
+def check_split(recipe: Recipe, config: Any, hardware: RealDevices) -> None:
     """A stand-in's heads divide by any group size, so a written one is held against the real model's."""
-    size = recipe.rollout.tensor_parallel_size
-    if size and split_plan(config) and size not in (sizes := possible_sizes(config, hardware.ranks_per_node or size)):
-        advice = f"These would do: {', '.join(map(str, sizes))}." if sizes else "Use gathered or sharded."
-        raise InputError(
-            f"rollout.tensor_parallel_size: {size} must divide a node's ranks and the model's heads and MLP. {advice}"
-        )
+    if size := recipe.rollout.tensor_parallel_size:
+        split = changed(recipe, {"rollout.mode": "tensor_parallel"})
+        if problems := split_problems(split, config, hardware.ranks_per_node or size):
+            raise InputError(*problems)
 
 
 def device_changes(recipe: Recipe, ranks: int, notes: Notes) -> dict[str, Any]:

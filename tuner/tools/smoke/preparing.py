@@ -83,8 +83,8 @@ def _clear(folder: Path, stages: dict[str, Recipe]) -> None:
     if folder.is_dir() and not (folder / STAND_INS).is_dir() and any(folder.glob("[!.]*")):
         raise InputError(f"{folder} is not an earlier rehearsal. Move it, or choose another output_dir.")
     with RunFolder(folder).locked():
-        for path in sorted(folder.glob("[!.]*"), key=lambda path: path.name == STAND_INS):  # the mark goes last
-            remove(path)
+        for old in sorted(folder.glob("[!.]*"), key=lambda old: old.name == STAND_INS):  # the mark goes last
+            remove(old)
         (folder / STAND_INS).mkdir()
 
 

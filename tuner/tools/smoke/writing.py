@@ -61,8 +61,8 @@ def quietly() -> Iterator[None]:
 def real_tokenizer(base: Base, bases: Collection[Base]) -> Any:
     """Return a model's tokenizer, or else that of an adapter or a model that seems to have the same vocabulary."""
     kin = [other for other in (base, *bases) if other.config.vocab_size == base.config.vocab_size]
-    owners: list[Base | Adapter] = [owner for other in kin for owner in (other, *other.adapters)]
-    return next((owner.tokenizer for owner in owners if owner.tokenizer is not None), None)
+    found = [one for other in kin for one in (other.tokenizer, *(adapter.tokenizer for adapter in other.adapters))]
+    return next((tokenizer for tokenizer in found if tokenizer is not None), None)
 
 
 @quietly()
