@@ -19,3 +19,11 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public sample data is not here")
     return folder
+
+
+@pytest.fixture(scope="session")
+def kit(tmp_path_factory):
+    """A tiny Llama with an SFT adapter and a reward adapter, and twelve preference rows."""
+    from tests.tiny import Kit
+
+    return Kit.write(tmp_path_factory.mktemp("kit"))

@@ -2,13 +2,21 @@
 
 import json
 import random
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.families import FAMILIES
+from tuner.distributed import world
+from tuner.distributed.nodes import Layout
+from tuner.jobs.job import make_job
+from tuner.models.roles import Ensemble
 from tuner.models.tiny import stand_in_tokenizer, tiny_config, write_tiny_model
 from tuner.recipe import keys
 from tuner.recipe.loading import from_data
@@ -94,3 +102,100 @@ def evaluations(folder):
 
 def samples(folder):
     return read_rows(Path(folder, "samples.jsonl"))
+
+
+@dataclass(frozen=True)
+class Kit:
+    model: str
+    sft: str
+    reward: str
+    data: str
+
+    @classmethod
+    def write(cls, folder, family="llama", **changes):
+        model = write_model(folder / "model", family, **changes)
+        sft = write_adapter(folder / "sft", model, target_modules=["q_proj", "v_proj"])
+        reward = write_adapter(folder / "reward", model, scorer=True, seed=2, target_modules=["v_proj"])
+        return cls(model, sft, reward, write_rows(folder / "rows.jsonl", pairs(12)))
+
+    def pipeline(self, stage, output_dir, changes=None):
+        """The main job's shape: a new adapter on an SFT adapter, and in RL the reward as a third."""
+        usual = {"model.adapter": self.sft, "lora.new_adapter": True, "lora.target_modules": ["k_proj", "v_proj"]}
+        usual |= {"reward.model": self.reward} if stage in ("ppo", "grpo") else {}
+        usual |= {"grpo.group_size": 2} if stage == "grpo" else {}
+        if "lora" in (changes or {}):
+            usual = {key: value for key, value in usual.items() if not key.startswith("lora.")}
+        return pipeline(stage, output_dir, self.model, self.data, usual | (changes or {}))
+
+
+FULL_WEIGHTS = {"lora": None, "model.adapter": None}
+
+
+def on_ranks(zero_stage, nproc=2):
+    return {"deepspeed.zero_stage": zero_stage, "launch.nproc": nproc, "launch.timeout": 120}
+
+
+def recipe_of(pipeline):
+    return next(iter(pipeline.stages.values()))
+
+
+def job_of(pipeline):
+    """Also for use on a rank."""
+    return make_job("test", recipe_of(pipeline), Layout(world.size()))
+
+
+def weights(folder, pattern="*.safetensors"):
+    return {name: value for path in sorted(Path(folder).glob(pattern)) for name, value in load_file(path).items()}
+
+
+def assert_same_run(folder, oracle, tolerance=1e-4):
+    """Every metric but time and memory, every sample, and the final weights."""
+    for read in (steps, evaluations, samples):
+        assert len(read(folder)) == len(read(oracle))
+        for row, expected in zip(read(folder), read(oracle), strict=True):
+            for key in (row.keys() | expected.keys()) - {"seconds", "peak_memory_mib"}:
+                assert row[key] == pytest.approx(expected[key], abs=tolerance), (key, row["step"])
+    assert steps(folder)
+    torch.testing.assert_close(weights(Path(folder, "final")), weights(Path(oracle, "final")), atol=tolerance, rtol=0)
+
+
+def stock_log_probs(model, tokens, temperature=1.0):
+    """The targets' log-probs by the textbook formula, from one unpadded row."""
+    ids = torch.tensor(tokens.ids)
+    every = (model(ids[None]).logits[0, :-1].float() / temperature).log_softmax(dim=-1)
+    return every.gather(-1, ids[1:, None])[torch.tensor(tokens.targets[1:]), 0]
+
+
+def stock_outputs(model, sequences, scorer=False):
+    with torch.no_grad():
+        if scorer:
+            return torch.cat([model(torch.tensor([tokens.ids])).logits[0] for tokens in sequences])
+        return torch.cat([stock_log_probs(model, tokens) for tokens in sequences])
+
+
+def some_sequences(job):
+    return [sequence for row in range(3) for sequence in job.data.train[row].sequences]
+
+
+def outputs(pipeline, base, adapter):
+    """What tuner's policy, and the stock libraries, make of the same rows."""
+    job = job_of(pipeline)
+    scorer, sequences = job.recipe.stage == "reward", some_sequences(job)
+    policy = Ensemble(job.cast, job.recipe)["policy"]
+    with torch.no_grad():
+        ours = (policy.scores if scorer else policy.log_probs)(sequences)
+    return ours, stock_outputs(stock(base, adapter, scorer), sequences, scorer)
+
+
+def as_if_killed(run, copy, after):
+    """Copy a finished run as it was some time after the checkpoint of step `after`: later metrics, no later save."""
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("final"))
+    for path in Path(copy, "checkpoints").iterdir():
+        if int(path.name.removeprefix("step-")) > after:
+            shutil.rmtree(path)
+    return copy
+
+
+def write_recipe(path, pipeline):
+    Path(path).write_text(json.dumps(pipeline.dump()))
+    return str(path)

@@ -25,3 +25,7 @@ class Stopped(TunerError):
     """A run that was asked to stop, and can be resumed."""
 
     exit_code = 75
+
+
+class StoppedAndSaved(Stopped):
+    """A stop that all ranks made together, after saving."""

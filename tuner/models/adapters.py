@@ -46,8 +46,8 @@ class Adapters:
         self._model = model
         self._modules = dict(model.named_modules())  # as they were before any adapter
         self._embeddings = embeddings(model)
-        self._head = model.get_output_embeddings()
-        self._is_classifier = self._head is None
+        self._is_classifier = model.get_output_embeddings() is None
+        self._is_skeleton = next(model.parameters()).is_meta
         self.swapped: dict[str, Swappable] = {}
         self._active: tuple[str, ...] | None = None
         whole = {name: self._whole_modules(name, spec) for name, spec in specs.items()}
@@ -149,7 +149,7 @@ class Adapters:
         config = LoraConfig(**options | {"lora_dropout": spec.dropout, "task_type": None, "inference_mode": False})
         with warnings.catch_warnings(action="ignore"):  # of several adapters, and of Conv1D's layout
             try:
-                inject_adapter_in_model(config, self._model, name)
+                inject_adapter_in_model(config, self._model, name, low_cpu_mem_usage=self._is_skeleton)
             except ValueError as error:
                 raise InputError(
                     f"{spec.saved.name if spec.saved else _key(name, 'target_modules')}: {error}"

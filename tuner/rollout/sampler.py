@@ -42,15 +42,15 @@ def stream(decoder: Decoder, requests: list[Request], settings: Rollout, chat: C
         logits = logits[rows]
     active = list(range(len(requests)))
     for length in range(settings.max_new_tokens):
-        log_probs = (logits / settings.temperature).log_softmax(dim=-1)
-        choices = log_probs
+        choices = scaled = logits / settings.temperature
         if settings.repetition_penalty != 1:
             seen = [requests[index].prompt + responses[index].ids for index in active]
             choices = penalise_repeats(logits, seen, settings.repetition_penalty) / settings.temperature
         if length < settings.min_new_tokens:
             choices = choices.index_fill(-1, torch.tensor(chat.stop_ids, device=logits.device), float("-inf"))
         tokens = draw(restrict(choices, settings.top_k, settings.top_p), [generators[index] for index in active])
-        chosen = log_probs.gather(-1, tokens[:, None]).flatten().tolist()
+        # Not log_softmax: over a large vocabulary its sum is biased by 1e-5, which shows as KL.
+        chosen = (scaled.gather(-1, tokens[:, None]).flatten() - scaled.logsumexp(dim=-1)).tolist()
         for index, token, log_prob in zip(active, tokens.tolist(), chosen, strict=True):
             response = responses[index]
             response.ids.append(token)

@@ -33,7 +33,7 @@ class SplitCopy:
                 if fnmatchcase(path, f"*.{pattern}"):
                     self._split(path, module, style)
         self._sent_at = policy.engine.steps
-        self._send(dict(source.model.named_parameters()))
+        self._send(dict(source.model.named_parameters()), first=True)
         for name, buffer in source.model.named_buffers():
             owner, _, leaf = name.rpartition(".")
             setattr(self.backbone.model.get_submodule(owner), leaf, buffer.to(world.device()))
@@ -45,13 +45,13 @@ class SplitCopy:
             self._send(self._policy.backbone.trained("policy"))
 
     @torch.no_grad()
-    def _send(self, parameters: dict[str, nn.Parameter]) -> None:
+    def _send(self, parameters: dict[str, nn.Parameter], first: bool = False) -> None:
         self._policy.engine.settle()
         for name, parameter in parameters.items():
             target = self.backbone.model.get_parameter(name)
             with shards.whole([parameter]):
                 part = self._cutters.get(name, Tensor.detach)(parameter)
-                if target.is_meta:  # swapping keeps tied weights tied
+                if first:  # swapping keeps tied weights tied
                     own = part.to(world.device(), memory_format=torch.contiguous_format, copy=True)
                     torch.utils.swap_tensors(target, nn.Parameter(own, requires_grad=False))
                 else:

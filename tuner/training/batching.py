@@ -30,7 +30,8 @@ class Pass:
         return per_token.split([sequence.target_count for sequence in self.sequences])
 
     def sums(self, per_token: Tensor) -> Tensor:
-        return torch.stack([part.sum() for part in self.split(per_token)])
+        """In fp64: losses take small differences of these large sums."""
+        return torch.stack([part.double().sum() for part in self.split(per_token)])
 
     def pick(self, values: Sequence[T]) -> list[T]:
         return [values[index] for index in self.indices]
