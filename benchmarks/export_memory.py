@@ -50,7 +50,7 @@ def measure(folder: Path, shard_mb: int) -> None:
 
 def in_new_process(*arguments: object) -> str:
     command = [sys.executable, __file__, *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=1800).stdout
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=1800).stdout.splitlines()[-1]
 
 
 def main(layer_counts: list[int]) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from tests import tiny
+from tuner.jobs.pipeline import train
+from tuner.recipe.loading import from_data
 from tuner.tools.evaluation.intervals import Estimate, mean, share, student
 
 
@@ -92,7 +94,19 @@ def test_another_file_and_an_export(cli, measured, trained, tmp_path):
     assert "data has changed" in cli("eval", run).stderr
 
 
-def test_sharded_over_two_ranks_equals_one_process(cli, measured, rlhf, capfd):
+def test_adapters_on_an_earlier_stages_weights_are_found_from_another_directory(cli, base, rows, tmp_path, monkeypatch):
+    grpo = {"stage": "grpo", "lora": {}, "grpo": {"group_size": 2}, "rollout": {"max_new_tokens": 3}}
+    recipe = {"output_dir": "run", "model": {"name_or_path": base}, "data": {"train": rows, "eval": 0.2}}
+    recipe["train"] = {"max_steps": 1, "global_batch_size": 4}
+    monkeypatch.chdir(tmp_path)
+    train(from_data(recipe | {"stages": [{"stage": "sft"}, {"stage": "reward", "lora": {}}, grpo]}))
+    monkeypatch.chdir("run")
+    outcome = cli("eval", ".", "--json")
+    assert_as_logged(values(json.loads(outcome.stdout), "result"), tiny.evaluations("grpo")[-1], ["score"])
+    assert "warning" not in outcome.stderr
+
+
+def test_sharded_over_two_ranks_equals_one_process(measured, rlhf, capfd):
     plain = measured(rlhf)
     capfd.readouterr()
     sharded = measured(rlhf, "launch.nproc=2", "deepspeed.zero_stage=3")

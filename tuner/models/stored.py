@@ -137,7 +137,12 @@ class SavedAdapter:
 
     @property
     def base(self) -> str:
-        return self.config.get("base_model_name_or_path") or ""
+        """A base that an earlier stage wrote is found beside this one, also from another place or directory."""
+        base = self.config.get("base_model_name_or_path") or ""
+        if Path(base).name != "final" or Path(base).exists():
+            return base
+        beside = (folder / Path(base).parent.name / "final" for folder in Path(self.name).resolve().parents[:3])
+        return next((str(folder) for folder in beside if (folder / "config.json").is_file()), base)
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:

@@ -48,7 +48,7 @@ def export(
     if model.quantize:
         console.warn("The adapter was trained on a 4-bit base and is merged into the full one, so logits will differ.")
     console.say(
-        f"Exporting {result.path}: {sum(piece.size for piece in merged.pieces) / 1e9:.2f} GB in {merged.host.dtype}"
+        f"Exporting {result.path}: {sum(piece.size for piece in merged.pieces) / 1e6:,.1f} MB in {merged.host.dtype}"
     )
     try:
         with whole_folder(folder) as draft:
@@ -111,5 +111,6 @@ def _write_config(folder: Path, merged: Merged, chat: Chat) -> None:
 
 def _write_record(folder: Path, result: Result, dtype: str) -> None:
     record = result.record | {"adapter": False, "exported": True, "dtype": dtype}
+    record |= {"base": result.recipe.model.name_or_path, "revision": result.recipe.model.revision}
     (folder / "README.md").write_text(model_card(record, folder), encoding="utf-8")
     write_json(folder / stored.RECORD, record | {"files": [*_files_in(folder), stored.RECORD]})
