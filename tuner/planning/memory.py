@@ -116,9 +116,7 @@ class _Run:
         rollout, shape, length = self.recipe.rollout, self.policy.shape, self.setup.row_tokens
         requests = max(self.setup.responses, self.setup.eval_rows)
         rows = min(rollout.micro_batch_size or 1, math.ceil(requests * self.team / self.ranks))
-        weights = {"gathered": self.policy.whole(), "sharded": self.policy.gathered(learning=False)}.get(
-            rollout.mode, ()
-        )
+        weights = {"gathered": self.policy.whole(), "sharded": self.policy.gathered()}.get(rollout.mode, ())
         held = [
             *self.resident,
             *weights,
@@ -137,7 +135,7 @@ class _Run:
         for role in self.roles if setup.eval_rows or self.recipe.is_rl or len(self.roles) > 1 else ():
             alone = self.passing if role == "reference" else None
             state, work = alone or self._state(role), setup.largest_pass(rows, role)
-            held = [*(alone.weights() if alone else self.resident), *state.gathered(learning=False)]
+            held = [*(alone.weights() if alone else self.resident), *state.gathered()]
             yield [*held, Item(role, ACTIVATIONS, activations.forward(state.shape, work))]
             if self._has_logits(role):
                 hidden = Item(role, ACTIVATIONS, work.tokens * state.shape.layer.width * state.shape.itemsize)
@@ -174,7 +172,7 @@ class _Run:
     def _learning(self, role: str, work: Pass, has_gradients: bool) -> Iterator[Moment]:
         """A backward pass at the head, in the last layer, and in the first, by when every gradient exists."""
         state, checkpointing = self._state(role), self.recipe.train.gradient_checkpointing
-        shape, gathered = state.shape, list(state.gathered(learning=True))
+        shape, gathered = state.shape, list(state.gathered())
         kept = activations.kept(shape, work, checkpointing)
         layer = activations.backward(shape, work, checkpointing)
         before = [*gathered, *state.gradients(copies=has_gradients)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tuner.models import internals
@@ -97,7 +97,7 @@ class _Skeleton:
         self.layers = self.backbone.layers()
         self._in_layers = {parameter for layer in self.layers for parameter in layer.parameters()}
 
-    def count(self, parameters: Iterable[nn.Parameter]) -> int:
+    def count(self, parameters: Iterable[Tensor]) -> int:
         return sum(value.numel() * (self.repeats if value in self._in_layers else 1) for value in parameters)
 
     def shape(self, name: str, cast: Cast) -> Shape:

@@ -93,10 +93,9 @@ class State:
     def gradients(self, copies: float = 1) -> Iterator[Item]:
         """Those that come and go with a step. Stage 2 makes a second copy of its part to add a later pass's."""
         zero = self.zero
-        if zero.stage == 3 or (zero.stage == 2 and zero.offloads):
-            return
-        share = copies / zero.ranks if zero.stage == 2 else min(copies, 1)
-        yield from self._per_trained(GRADIENTS, self.shape.itemsize * share)
+        if zero.stage != 3:
+            held = copies if zero.stage == 2 and not zero.offloads else min(copies, 1)
+            yield from self._per_trained(GRADIENTS, self.shape.itemsize * held / (zero.ranks if zero.stage == 2 else 1))
 
     def reducing(self) -> Iterator[Item]:
         """Whole gradients on their way to the rank that owns them: the buckets, and what is about to enter one."""
@@ -115,22 +114,22 @@ class State:
         if zero.stage == 3:
             flat = min(shape.trained / zero.ranks, zero.sub_group + shape.largest_trained / zero.ranks)
             yield Item(self.name, GRADIENTS, flat * (shape.itemsize + widened) * (not zero.offloads))
-            return
-        yield from self.gradients()
+        elif zero.stage and not zero.offloads:  # the rank's own part, and the rest is freed first
+            yield from self._per_trained(GRADIENTS, (2 * shape.itemsize + widened) / zero.ranks)
+        else:
+            yield from self.gradients()
         if zero.stage == 0:
             yield Item(self.name, GRADIENTS, max(shape.trained * widened, min(shape.trained, zero.bucket) * FP32))
-        elif zero.stage and not zero.offloads:
-            yield from self._per_trained(GRADIENTS, (shape.itemsize + widened) / zero.ranks)
 
-    def gathered(self, learning: bool) -> Iterator[Item]:
+    def gathered(self) -> Iterator[Item]:
         """Stage 3 holds the running layer, the prefetched next one, and the buffer that a layer arrives in.
 
-        While learning it also keeps the last layers of the forward pass, with which the backward pass begins.
+        A model that trains also keeps the last layers of a forward pass, with which a backward pass would begin.
         """
         zero, shape = self.zero, self.shape
         if zero.stage == 3 and (zero.ranks > 1 or (self.on_gpu and zero.offload_param != "none")):
             unit = max(shape.layer.parameters, shape.largest)
-            held = unit + (zero.reuse_distance if learning else 0) + min(zero.prefetch, unit)
+            held = unit + (zero.reuse_distance if shape.trained else 0) + min(zero.prefetch, unit)
             yield Item(self.name, GATHERED, (min(held, shape.total) + unit) * shape.itemsize)
 
     def whole(self) -> Iterator[Item]:

@@ -21,7 +21,7 @@ def as_data(plans: list[Plan], multi: bool) -> dict[str, Any]:
     stages = {plan.name: _stage_data(plan, multi) for plan in plans}
     if len(plans) == 1:
         return stages[plans[0].name]
-    whole = {"fits": all(plan.estimate.fits for plan in plans)}
+    whole: dict[str, Any] = {"fits": all(plan.estimate.fits for plan in plans)}
     whole |= {"host_gib": max(stage["host_gib"] for stage in stages.values())}
     whole |= {"overrides": [override for stage in stages.values() for override in stage["overrides"]]}
     return max(stages.values(), key=lambda stage: stage["peak_gib"]) | whole | {"stages": stages}
