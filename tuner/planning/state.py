@@ -102,7 +102,8 @@ class State:
         zero, shape = self.zero, self.shape
         if zero.stage in (2, 3):
             buckets = 2 * (zero.bucket if self.on_gpu else min(zero.bucket, shape.trained))
-            waiting = shape.largest_trained + (shape.layer.trained if zero.stage == 3 else shape.largest_trained)
+            # Stage 3 waits for a whole layer's gradients. Stage 2 copies one that is too large for a bucket.
+            waiting = max(shape.layer.trained, shape.largest_trained) if zero.stage == 3 else 2 * shape.largest_trained
             yield Item(self.name, GRADIENTS, (buckets + waiting) * shape.itemsize)
         else:
             yield Item(self.name, GRADIENTS, shape.largest_trained * shape.itemsize)
@@ -129,8 +130,8 @@ class State:
         zero, shape = self.zero, self.shape
         if zero.stage == 3 and (zero.ranks > 1 or (self.on_gpu and zero.offload_param != "none")):
             unit = max(shape.layer.parameters, shape.largest)
-            held = unit + (zero.reuse_distance if shape.trained else 0) + min(zero.prefetch, unit)
-            yield Item(self.name, GATHERED, (min(held, shape.total) + unit) * shape.itemsize)
+            held = 2 * unit + (zero.reuse_distance if shape.trained else 0) + min(zero.prefetch, unit)
+            yield Item(self.name, GATHERED, min(held, shape.total) * shape.itemsize)
 
     def whole(self) -> Iterator[Item]:
         """All weights at once, for a gathered rollout."""
