@@ -4,12 +4,14 @@ Each base is a Llama-shaped bf16 model of random weights in ONE file, with a LoR
 Usage: python benchmarks/export_memory.py [LAYERS ...]
 """
 
-import json
-import subprocess
+import os
 import sys
 import tempfile
-import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -36,40 +38,34 @@ def write_run(folder: Path, layers: int) -> None:
     train(from_data({"stage": "sft", "output_dir": str(folder / "run"), "model": model, "lora": {}, "data": data}))
 
 
-def measure(folder: Path, shard_mb: int) -> None:
-    """In a process of its own. A shard size of 0 stands for peft."""
-    idle, started = peak_memory_mib(), time.perf_counter()
+def measure(folder: Path, shard_mb: int) -> float:
+    """Return the MB that the work adds to an idle process. A shard size of 0 stands for peft."""
+    idle = peak_memory_mib()
     if shard_mb:
         export(find_result(folder / "run"), folder / "out", shard_mb * 10**6, dtype="bf16", overwrite=True)
     else:
         base = AutoModelForCausalLM.from_pretrained(folder / "base")
         merged = PeftModel.from_pretrained(base, folder / "run/final").merge_and_unload()
         merged.save_pretrained(folder / "peft", max_shard_size=f"{SHARD_MB[0]}MB")
-    print(json.dumps([(peak_memory_mib() - idle) * 2**20 / 1e6, time.perf_counter() - started]))
+    return (peak_memory_mib() - idle) * 2**20 / 1e6
 
 
-def in_new_process(*arguments: object) -> str:
-    command = [sys.executable, __file__, *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=1800).stdout.splitlines()[-1]
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("fork"), os.dup2, (2, 1)) as pool:  # stdout is for the table
+        return pool.submit(function, *arguments).result()
 
 
 def main(layer_counts: list[int]) -> None:
     print("| Model | " + " | ".join(f"export, {size} MB shards" for size in SHARD_MB) + " | peft |")
-    print("|-" * (len(SHARD_MB) + 2) + "|")
+    print("|-" * (len(SHARD_MB) + 2) + "|", flush=True)
     for layers in layer_counts:
-        with tempfile.TemporaryDirectory() as folder:
-            in_new_process("--write", folder, layers)
-            cells = [f"{Path(folder, 'base/model.safetensors').stat().st_size / 1e6:,.0f} MB"]
-            for size in (*SHARD_MB, 0):
-                cells.append("{:,.0f} MB, {:.0f} s".format(*json.loads(in_new_process("--measure", folder, size))))
-            print(f"| {' | '.join(cells)} |", flush=True)
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            in_new_process(write_run, folder, layers)
+            figures = [(folder / "base/model.safetensors").stat().st_size / 1e6]
+            figures += [in_new_process(measure, folder, size) for size in (*SHARD_MB, 0)]
+            print("| " + " | ".join(f"{figure:,.0f} MB" for figure in figures) + " |", flush=True)
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["--write", folder, layers]:
-            write_run(Path(folder), int(layers))
-        case ["--measure", folder, shard_mb]:
-            measure(Path(folder), int(shard_mb))
-        case counts:
-            main([int(count) for count in counts] or [12, 48])
+    main([int(count) for count in sys.argv[1:]] or [12, 36])

@@ -131,7 +131,8 @@ def reading(result: Result, file: str) -> Result:
     """Put all the rows of `file` in the place of the run's training rows."""
     data = result.recipe.data
     columns = data.train[0].columns or data.columns
-    changes = {"train": [{"path": file}], "columns": columns if _has_columns(file, columns) else {}}
+    columns = columns if _has_columns(file, columns) else {}
+    changes: dict[str, Any] = {"train": [{"path": file}], "columns": columns}
     changes |= {"eval": None, "slice": None, "max_rows": None, "packing": False, "shuffle": False}
     return result.changed({f"data.{key}": value for key, value in changes.items()} | {"ppo.ptx_data": None})
 
@@ -173,7 +174,7 @@ class Sampling:
         rollout = changed(recipe, {f"rollout.{key}": value for key, value in given.items()}).rollout
         if context and rollout.max_new_tokens >= context:
             raise InputError(f"--max-new-tokens: leave room for a prompt in the model's context of {context} tokens.")
-        changes = {"stage": "grpo", "rollout": rollout.model_dump(), "reward": {}}
+        changes: dict[str, Any] = {"stage": "grpo", "rollout": rollout.model_dump(), "reward": {}}
         changes |= {"data.max_length": context, "data.max_prompt_length": None, "data.prompt_words": None}
         return self.with_system(result.changed(changes | ({} if self.seed is None else {"seed": self.seed})))
 

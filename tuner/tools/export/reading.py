@@ -30,7 +30,7 @@ def stored_tensors(host: HostSpec) -> dict[str, StoredTensor]:
         raise InputError(f"{host.name} is stored quantized. Name its unquantized original with model.name_or_path=...")
     # torch's format from before 1.6 cannot be mapped into memory, so such a file is read whole, and kept for a while.
     read_whole = lru_cache(maxsize=1)(stored.read_tensors)
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in _weight_files(host):
         try:
             headers, readers = internals.open_weights([str(path)])
