@@ -24,11 +24,14 @@ data:
 
 rollout: {max_new_tokens: 16}
 
-ppo: {kl_coef: 0.2}
+ppo:
+  kl_coef: 0.15
+  value_coef: 0.01  # the two are clipped together, and GPT-2's large activations would let the critic set the clip
 
 train:
   learning_rate: 2.0e-3
-  lr_scheduler: constant
+  lr_scheduler: linear
+  min_lr_ratio: 0.3
   max_steps: 40
   global_batch_size: 32
   micro_batch_size: 16

@@ -35,6 +35,7 @@ class Chat:
     added_ids: tuple[int, ...] = ()
     notes: list[str] = field(default_factory=list)
     generation_config: dict[str, Any] = field(default_factory=dict)
+    format_is_known: bool = True  # False for a reward model that was saved with no word on its template
 
     @property
     def template(self) -> str | None:
@@ -177,7 +178,9 @@ def load_scorer_chat(name_or_path: str, adapter: str | None = None, *, trust_rem
         Model(name_or_path=name_or_path, adapter=adapter, trust_remote_code=trust_remote_code), tokenizer
     )
     form = _compile(source, tokenizer, adapter or name_or_path) if source and source != "none" else None
-    return Chat(tokenizer, form, opening, _closing_ids(tokenizer, form) if source else closing)
+    return Chat(
+        tokenizer, form, opening, _closing_ids(tokenizer, form) if source else closing, format_is_known=bool(source)
+    )
 
 
 def model_for_stage(pipeline: "Pipeline", name: str) -> Model:

@@ -83,10 +83,10 @@ def _declares_configs(path: Path) -> bool:
 def _load_dataset(source: Source, for_eval: bool) -> Any:
     split = source.split or (None if for_eval else "train")
     loaded = load_dataset(source.path, source.subset, split, source.revision)
-    return loaded if split else loaded[_choose_split(source, list(loaded), for_eval)]
+    return loaded if split else loaded[choose_split(source, list(loaded), for_eval)]
 
 
-def _choose_split(source: Source, available: Iterable[str], for_eval: bool) -> str:
+def choose_split(source: Source, available: Iterable[str], for_eval: bool) -> str:
     wanted = [source.split] if source.split else _EVAL_SPLITS if for_eval else ["train"]
     names = sorted(available)
     split = next((name for name in wanted if name in names), None)
@@ -106,7 +106,7 @@ def _folder_files(folder: Path, source: Source, for_eval: bool, notes: list[str]
             raise InputError(f"{folder}: has no subset `{source.subset}`. Its folders: {', '.join(subsets) or 'none'}.")
         folder /= source.subset
     if (folder / "dataset_dict.json").is_file():
-        folder /= _choose_split(source, (child.name for child in folder.iterdir() if child.is_dir()), for_eval)
+        folder /= choose_split(source, (child.name for child in folder.iterdir() if child.is_dir()), for_eval)
         source = source.model_copy(update={"split": None})
     is_saved_dataset = (folder / "state.json").is_file()
     files = sorted(folder.glob("data-*.arrow") if is_saved_dataset else _data_files(folder))
@@ -117,7 +117,7 @@ def _folder_files(folder: Path, source: Source, for_eval: bool, notes: list[str]
         return files
     if not source.split and not for_eval:
         splits = {path: split or "train" for path, split in splits.items()}
-    split = _choose_split(source, {split for split in splits.values() if split}, for_eval)
+    split = choose_split(source, {split for split in splits.values() if split}, for_eval)
     if others := [path.name for path in files if splits[path] != split]:
         notes.append(f"{folder}: read its {split} split, and not {', '.join(others[:5])}{', ...' * (len(others) > 5)}.")
     return [path for path in files if splits[path] == split]

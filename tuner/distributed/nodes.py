@@ -116,7 +116,8 @@ def _verdict(store: Any, layout: Layout) -> str:
     deadline = time.monotonic() + layout.timeout
     while absent := [str(node) for node in range(layout.nnodes) if not store.check([f"node/{node}"])]:
         if time.monotonic() > deadline:
-            return f"Node {', '.join(absent)} of {layout.nnodes} did not come within {layout.timeout:g} s (launch.timeout)."
+            names = ", ".join(absent)
+            return f"Node {names} of {layout.nnodes} did not come within {layout.timeout:g} s (launch.timeout)."
         time.sleep(0.2)
     counts = [int(store.get(f"node/{node}")) for node in range(layout.nnodes)]
     if len(set(counts)) > 1:

@@ -1,5 +1,6 @@
 """The program of each rank that tuner starts: make the call that the supervisor left, and report how it ended."""
 
+import gc
 import os
 import pickle
 import sys
@@ -31,11 +32,13 @@ def main() -> None:
 
 
 def _call() -> Any:
+    gc.disable()  # while importing, which makes much and discards nothing
     from tuner.distributed import world
 
     with Path(os.environ[CONTROL], "call").open("rb") as file:
         sys.path[:], timeout = pickle.load(file)
         function, arguments = pickle.load(file)
+    gc.enable()
     world.join(timeout)
     finished = _watch_neighbour()
     try:

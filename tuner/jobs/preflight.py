@@ -101,7 +101,7 @@ def _function_problems(job: Job) -> list[str]:
     functions = load_functions(job.recipe.reward.functions)
     first = job.data.train[0]
     return [
-        f"reward.functions: {function.name} takes {', '.join(missing)}, and the row at {first.origin} has no such column."
+        f"reward.functions: {function.name} takes {', '.join(missing)}, a column that {first.origin} lacks."
         for function in functions
         if (missing := function.missing_columns(first))
     ]

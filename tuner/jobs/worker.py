@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 from tuner import __version__, console
 from tuner.distributed import world
@@ -33,7 +34,14 @@ class Task:
     trial: bool = False
 
 
+@cache
+def _spare_imports_from_collection() -> None:
+    """The libraries' objects live as long as the process, and make each garbage collection take half a second."""
+    gc.freeze()
+
+
 def run_tasks(tasks: list[Task]) -> None:
+    _spare_imports_from_collection()
     for task in tasks:
         try:
             run_task(task)

@@ -40,7 +40,7 @@ def write_result(
         record = {
             "tuner_version": __version__,
             "stage": recipe.stage,
-            "base": model.name_or_path,
+            "base": _from_anywhere(model.name_or_path),
             "revision": model.revision,
             "adapter": bool(role.spec.adapters),
             "rope_scaling": model.rope_scaling.model_dump() if model.rope_scaling else None,
@@ -50,6 +50,11 @@ def write_result(
         }
         write_json(folder / stored.RECORD, record)
         (folder / "README.md").write_text(model_card(record, folder), encoding="utf-8")
+
+
+def _from_anywhere(name: str) -> str:
+    """An earlier stage's result is named relative to the working directory."""
+    return str(Path(name).absolute()) if Path(name).is_dir() else name
 
 
 def _write_model(folder: Path, role: Role, read: Reader, weight_map: dict[str, str] | None) -> None:
@@ -94,7 +99,7 @@ def _write_adapter(folder: Path, role: Role, read: Reader) -> None:
     layers = {key.partition(".lora_")[0] for key in tensors if ".lora_" in key}
     LoraConfig(
         task_type="SEQ_CLS" if host.classifier else "CAUSAL_LM",
-        base_model_name_or_path=host.name,
+        base_model_name_or_path=_from_anywhere(host.name),
         revision=host.revision,
         r=rank,
         lora_alpha=alpha,

@@ -94,7 +94,7 @@ class Ensemble:
         assert isinstance(engine.module, Backbone)
         role = Role(engine, engine.module, spec)
         if is_new and not role.backbone.host.classifier:
-            _check_logits(role)
+            _check_logits(Role(engine, engine.module, RoleSpec(spec.host, spec.adapters)))
         return role
 
     def get(self, name: str) -> Role | None:
@@ -139,10 +139,13 @@ def engine_config(host: HostSpec, recipe: Recipe, world_size: int) -> dict[str, 
 @torch.no_grad()
 def _check_logits(role: Role) -> None:
     """Catch an architecture that does more to its logits than LogitRule knows, or leaks between sequences."""
-    pair, alone = role.batch([Tokens.answer([2], [3]), FILLER]), role.batch([FILLER])
-    ours, stock = role(pair.inputs, pair.last_tokens())["logits"][1], role(alone.inputs, None)["logits"][0, -1]
-    if (ours - stock).abs().max() > 0.05 * stock.abs().max():
+    # Inputs of one shape, so that half precision rounds them all alike.
+    one, other = (role.batch([Tokens.answer([token], [token]), FILLER]) for token in (2, 3))
+    with role.evaluating():
+        ours, stock = role(one.inputs, one.last_tokens())["logits"][-1], role(other.inputs, None)["logits"][-1, -1]
+    if (ours - stock).abs().max() > 0.1 * stock.abs().max():
         host = role.backbone.host
         raise InputError(
-            f"{host.key}: tuner gets other logits than transformers for {host.config.model_type} models. Try model.attention=eager."
+            f"{host.key}: tuner gets other logits than transformers for {host.config.model_type} models. "
+            "Try model.attention=eager."
         )

@@ -14,7 +14,7 @@ def token_rewards(log_ratio: Tensor, score: float, kl_coef: float) -> Tensor:
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """One response's generalised advantage estimates. `values[t]` is the value before token t; after the end it is 0."""
+    """One response's generalised advantage estimates. `values[t]` is from before token t; after the end it is 0."""
     advantages = []
     advantage = next_value = 0.0
     for reward, value in zip(reversed(rewards.tolist()), reversed(values.tolist()), strict=True):

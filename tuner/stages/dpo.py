@@ -1,8 +1,9 @@
 """Direct preference optimisation, and its relatives that need no reference."""
 
+import torch
 from torch import Tensor
 
-from tuner.data.examples import Example
+from tuner.data.examples import Example, Tokens
 from tuner.objectives import preference
 from tuner.stages.reference import ReferenceLogProbs
 from tuner.training.batching import Rows, Tally
@@ -25,25 +26,33 @@ class Dpo(OneUpdateStage):
 
     def run(self, rows: list[Example]) -> Metrics:
         dpo = self.recipe.dpo
+        pairs = [(self._for_sft(row.sequences[0]), row.sequences[1]) for row in rows]
         sft_coef = dpo.sft_coef + (dpo.loss == "orpo")
-        chosen_targets = sum(row.sequences[0].target_count for row in rows)
+        sft_targets = sum(chosen.target_count for chosen, _ in pairs)
         reference = self.reference(_pairs(rows)) if self.reference else [[0.0, 0.0]] * len(rows)
         tally = Tally()
-        for part in self.batcher.passes(_pairs(rows)):
-            per_token = self.policy.log_probs(part.sequences)
-            log_probs = part.sums(per_token).view(-1, 2)
-            lengths = log_probs.new_tensor([sequence.target_count for sequence in part.sequences]).view(-1, 2)
+        for part in self.batcher.passes(pairs):
+            per_token = part.split(self.policy.log_probs(part.sequences))
+            counts = [sequence.target_count for row in part.pick(rows) for sequence in row.sequences]
+            answers = [values[-count:].double().sum() for values, count in zip(per_token, counts, strict=True)]
+            log_probs = torch.stack(answers).view(-1, 2)
+            lengths = log_probs.new_tensor(counts).view(-1, 2)
+            sft_losses = -torch.cat(per_token[::2])
             losses, rewards = self._losses(log_probs - log_probs.new_tensor(part.pick(reference)), lengths)
-            loss = losses.sum() / len(rows) - sft_coef * log_probs[:, 0].sum() / chosen_targets
-            self.learn(self.policy, part, loss)
+            self.learn(self.policy, part, losses.sum() / len(rows) + sft_coef * sft_losses.sum() / sft_targets)
             margin = _gap(rewards)
             tally.add(part, loss=losses, accuracy=margin > TIE, margin=margin)
-            tally.add(part, chosen_reward=rewards[:, 0], rejected_reward=rewards[:, 1])
-            for chosen in part.split(per_token)[::2]:
-                tally.add(part, sft_loss=-chosen)
+            tally.add(part, chosen_reward=rewards[:, 0], rejected_reward=rewards[:, 1], sft_loss=sft_losses)
         metrics = tally.means()
         metrics["loss"] += sft_coef * metrics["sft_loss"]
         return metrics
+
+    def _for_sft(self, chosen: Tokens) -> Tokens:
+        """ORPO's SFT term covers the prompt too, as in TRL."""
+        if self.recipe.dpo.loss != "orpo":
+            return chosen
+        first = chosen.targets.index(True)
+        return Tokens(chosen.ids, [False, *[True] * (first - 1), *chosen.targets[first:]])
 
     def _losses(self, log_ratios: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return each pair's loss and its two implicit rewards. The inputs are [pairs, chosen and rejected]."""

@@ -9,7 +9,7 @@ from typing import Any
 from tuner.data import hub
 from tuner.data.examples import Example
 from tuner.data.files.reading import SUFFIXES, suffix_of
-from tuner.data.sources import _choose_split, open_source
+from tuner.data.sources import choose_split, open_source
 from tuner.errors import InputError
 from tuner.recipe import keys, paths
 from tuner.recipe.schema import Recipe, Source
@@ -83,10 +83,10 @@ def _hub_rows(source: Source, for_eval: bool) -> list[dict[str, Any]]:
             splits = hub.load_dataset(source.path, source.subset, None, source.revision)
         except InputError:  # nor is it in the cache
             return []
-        return list(islice(splits[_choose_split(source, splits, for_eval)], most))
+        return list(islice(splits[choose_split(source, splits, for_eval)], most))
     try:
         splits = datasets.load_dataset(source.path, source.subset, revision=source.revision, streaming=True)
-        return list(islice(splits[_choose_split(source, splits, for_eval)], most))
+        return list(islice(splits[choose_split(source, splits, for_eval)], most))
     except OSError:  # gated, or the connection was lost
         return []
     except ValueError as error:  # such as a subset that it does not have

@@ -1,0 +1,179 @@
+"""Whole processes: failures, signals, other launchers, four ranks and two nodes."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import tiny
+from tests.ranks import failing
+from tuner.distributed import launch, nodes
+from tuner.distributed.nodes import Layout, layout_of
+from tuner.errors import InputError, RunError
+from tuner.jobs.pipeline import train, train_all
+from tuner.recipe.schema import Launch
+
+TUNER = [sys.executable, "-m", "tuner", "train"]
+BIN = Path(sys.executable).parent
+
+
+def alive(processes):
+    return [p for p in psutil.wait_procs(processes, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.fixture(scope="module")
+def plain(kit, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    train(kit.pipeline("ppo", folder))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("function", "timeout", "message"),
+    [
+        (failing.raises, 300, r"(?s)Rank 1 failed.*the real cause"),
+        (failing.dies, 300, r"Rank 1 was killed"),
+        (failing.hangs, 10, r"Rank 0 timed out in the update phase"),
+    ],
+)
+def test_one_ranks_failure_ends_all_and_is_told_once(tmp_path, capfd, function, timeout, message):
+    with pytest.raises(RunError, match=message):
+        launch.run(Layout(2, timeout=timeout), function, tmp_path)
+    pids = [int(path.name) for path in tmp_path.iterdir()]
+    assert len(pids) == 2 and not alive([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)])
+    assert capfd.readouterr().err == ""
+
+
+def test_sigterm_to_every_process_saves_exits_75_and_resumes(kit, tmp_path):
+    changes = {"train.lr_scheduler": "constant", "train.max_steps": 60}
+    recipe = tiny.write_recipe(
+        tmp_path / "recipe.yaml", kit.pipeline("ppo", tmp_path / "run", changes | tiny.on_ranks(3))
+    )
+    with subprocess.Popen([*TUNER, recipe], stderr=subprocess.PIPE, text=True) as run:
+        assert any("step 1/60" in line for line in run.stderr)
+        family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+        for process in family:
+            process.send_signal(signal.SIGTERM)
+        rest = run.communicate(timeout=120)[1]
+    assert run.returncode == 75 and rest.count(f"tuner train {recipe} --resume") == 1 and "Traceback" not in rest
+    assert not alive(family[1:])
+    assert (tmp_path / "run" / "checkpoints" / f"step-{len(tiny.steps(tmp_path / 'run'))}").is_dir()
+    train_all([kit.pipeline("ppo", tmp_path / name, changes) for name in ("run", "unbroken")], resume=True)
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torchrun --nproc-per-node=2 --master-port={port} -m",
+        "deepspeed --num_accelerators=2 --master_port={port} --module",
+        "accelerate launch --multi_gpu --num_processes=2 --main_process_port={port} -m",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_another_launcher_may_start_the_ranks(kit, tmp_path, plain, launcher):
+    recipe = tiny.write_recipe(tmp_path / "recipe.yaml", kit.pipeline("ppo", tmp_path / "run"))
+    program, *options = launcher.format(port=nodes.free_port()).split()
+    done = subprocess.run(
+        [BIN / program, *options, "tuner", "train", recipe], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("4 steps on 2 CPU ranks") == 1
+    tiny.assert_same_run(tmp_path / "run", plain)
+
+
+def test_two_tensor_parallel_groups_on_four_ranks(kit, tmp_path):
+    kits = {"llama": kit, "opt": tiny.Kit.write(tmp_path, "opt")}
+    usual = {"lora.target_modules": "all-linear"}
+    split = usual | tiny.on_ranks(3, nproc=4) | {"rollout.tensor_parallel_size": 2}
+    layouts = {"plain": usual, "split": split}
+    train_all([kits[name].pipeline("ppo", tmp_path / name / key, layouts[key]) for key in layouts for name in kits])
+    for name in kits:
+        tiny.assert_same_run(tmp_path / name / "split", tmp_path / name / "plain")
+        assert "tensor_parallel, in groups of 2" in (tmp_path / name / "split" / "logs" / "rank-0.log").read_text()
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces joined by a cable, as command prefixes."""
+    names = [f"tuner{os.getpid()}n{node}" for node in (0, 1)]
+    commands = [f"netns add {name}" for name in names]
+    commands.append(f"link add cable0 netns {names[0]} type veth peer name cable1 netns {names[1]}")
+    for node, name in enumerate(names):
+        commands += [
+            f"-n {name} {rest}"
+            for rest in (
+                f"addr add 10.77.0.{node + 1}/24 dev cable{node}",
+                f"link set cable{node} up",
+                "link set lo up",
+            )
+        ]
+    if not shutil.which("ip"):
+        pytest.skip("iproute2 is not installed")
+    try:
+        if any(
+            subprocess.run(["ip", *command.split()], capture_output=True, timeout=30).returncode for command in commands
+        ):
+            pytest.skip("network namespaces cannot be made here")
+        yield [["ip", "netns", "exec", name] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True, timeout=30)
+
+
+def test_two_nodes_with_their_own_data_and_caches_give_the_one_node_numbers(kit, tmp_path, plain, two_hosts):
+    recipe = tiny.write_recipe(
+        tmp_path / "recipe.yaml", kit.pipeline("ppo", tmp_path / "run", tiny.on_ranks(3, nproc=1))
+    )
+    by_keys = ["launch.nnodes=2", "launch.node_rank=0", "launch.master_addr=10.77.0.1"]
+    by_slurm = {"SLURM_NNODES": "2", "SLURM_NODEID": "1", "MASTER_ADDR": "10.77.0.1"}
+    runs = []
+    for node, (host, keys, variables) in enumerate(zip(two_hosts, (by_keys, []), ({}, by_slurm), strict=True)):
+        data = shutil.copy(kit.data, tmp_path / f"rows{node}.jsonl")
+        environment = os.environ | variables | {"TUNER_CACHE": str(tmp_path / f"cache{node}")}
+        runs.append(subprocess.Popen([*host, *TUNER, recipe, f"data.train={data}", *keys], env=environment))
+    try:
+        assert [run.wait(300) for run in runs] == [0, 0]
+    finally:
+        for run in runs:
+            run.kill()
+    tiny.assert_same_run(tmp_path / "run", plain)
+
+
+@pytest.mark.parametrize(("node", "message"), [(0, "Node 1, 2 of 3 did not come"), (2, "Node 0 did not answer")])
+def test_a_node_that_never_comes_is_named(node, message):
+    with pytest.raises(RunError, match=message):
+        launch.run(Layout(1, nnodes=3, node_rank=node, master_port=nodes.free_port(), timeout=1), time.time)
+
+
+def test_layout_from_the_environment_and_from_slurm(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"TUNER_DEVICE": "cpu", "NNODES": "2", "NODE_RANK": "1", "NPROC_PER_NODE": "4"})
+    with pytest.raises(InputError, match=r"launch\.master_addr"):
+        layout_of(Launch())
+    os.environ.update(SLURM_JOB_NODELIST="gpu[03-05,09],other", MASTER_PORT="1234")
+    assert layout_of(Launch()) == Layout(4, 2, 1, "gpu03", 1234)
+    assert layout_of(Launch(nproc=2, master_port=99)) == Layout(2, 2, 1, "gpu03", 99)
+    os.environ.update(SLURM_STEP_NUM_TASKS="16", SLURM_STEP_NUM_NODES="2", SLURM_PROCID="9", SLURM_LOCALID="1")
+    assert layout_of(Launch()) == Layout(8, 2, 1, external=True)
+
+
+def test_gpu_ids_choose_among_the_visible_gpus(monkeypatch, tmp_path):
+    with pytest.raises(InputError, match=r"launch\.gpu_ids"):
+        layout_of(Launch(gpu_ids=[0]))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    assert launch._environment(Layout(2, gpu_ids=(1, 3)), tmp_path)["CUDA_VISIBLE_DEVICES"] == "5,7"
+
+
+def test_run_killed_at_random_moments_equals_the_unbroken_one(tmp_path):
+    soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+    done = subprocess.run(
+        [sys.executable, soak, "--kills=2", f"--folder={tmp_path}"], capture_output=True, text=True, timeout=500
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 kills, 1 of them in a save" in done.stdout

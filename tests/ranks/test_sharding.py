@@ -1,0 +1,302 @@
+"""What happens inside two ZeRO-3 ranks. One launch runs every check; each test reports one of them."""
+
+import gc
+import json
+import shutil
+import traceback
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests import tiny
+from tuner.data.examples import Tokens
+from tuner.distributed import launch, shards, world
+from tuner.distributed.nodes import Layout
+from tuner.errors import InputError, RunError
+from tuner.jobs.worker import loaded, run_job
+from tuner.models import internals
+from tuner.models.roles import Ensemble
+from tuner.recipe.schema import Rollout
+from tuner.rollout.modes import make_generator
+from tuner.rollout.sampler import Request
+from tuner.runs.folder import RunFolder
+
+CHECKS = {}
+REQUESTS = [Request([256, 5, 6, 7], 0), Request([256, 9], 1)]
+BF16 = {"model.dtype": "bf16"}
+OFFLOADED = {"deepspeed.offload_optimizer": "cpu", "deepspeed.offload_param": "cpu"}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def job(kit, stage, changes=None, folder="unused"):
+    return tiny.job_of(kit.pipeline(stage, folder, tiny.on_ranks(3) | (changes or {})))
+
+
+def run(kit, stage, folder, changes):
+    run_job(job(kit, stage, {"train.max_steps": 2} | changes, folder), made(folder))
+    return tiny.steps(folder)
+
+
+def made(folder):
+    folder.mkdir(exist_ok=True)
+    return RunFolder(folder)
+
+
+def snapshot(role, trained):
+    role.engine.settle()
+    named = role.backbone.model.named_parameters()
+    return {name: shards.read(value) for name, value in named if value.requires_grad == trained}
+
+
+def held(module):
+    """The share of a module's weights that this rank holds right now."""
+    parameters = list(module.parameters())
+    return sum(p.numel() + p.ds_tensor.numel() for p in parameters) / sum(p.ds_numel for p in parameters)
+
+
+def rows_of(stage):
+    return [stage.setting.data.train[index] for index in range(4)]
+
+
+def counted_gathers():
+    from deepspeed.comm import comm
+
+    return patch.object(comm.cdb, "all_gather_into_tensor", wraps=comm.cdb.all_gather_into_tensor)
+
+
+@check
+def weights_load_into_shards_a_layer_at_a_time_and_match_the_file(kit, folder):
+    load, sizes = internals.integration._load_state_dict_into_zero3_model, []
+
+    def measuring(model, part, config):
+        sizes.append(sum(value.numel() for value in part.values()) + sum(p.numel() for p in model.parameters()))
+        return load(model, part, config)
+
+    sft = job(kit, "sft", tiny.FULL_WEIGHTS)
+    with patch.object(internals.integration, "_load_state_dict_into_zero3_model", measuring):
+        policy = Ensemble(sft.cast, sft.recipe)["policy"]
+    stock = tiny.stock(kit.model)
+    torch.testing.assert_close(snapshot(policy, trained=True), stock.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(dict(policy.backbone.model.named_buffers()), dict(stock.named_buffers()), atol=0, rtol=0)
+    assert 0 < max(sizes) < 0.3 * stock.num_parameters()
+    assert held(policy.backbone) == pytest.approx(0.5, rel=0.1)
+
+
+@check
+def weights_that_do_not_match_their_config_are_refused_on_every_rank(kit, folder):
+    for name, value in {"num_hidden_layers": 1, "intermediate_size": 16, "attention_bias": True}.items():
+        model = folder / f"{name}-{world.rank()}"
+        config = shutil.copytree(kit.model, model) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {name: value}))
+        sft = job(kit, "sft", tiny.FULL_WEIGHTS | {"model.name_or_path": str(model)})
+        with pytest.raises(InputError, match="do not match its config"):
+            Ensemble(sft.cast, sft.recipe)["policy"]
+
+
+@check
+def fresh_head_follows_its_rule_on_both_ranks_and_for_a_repeated_seed(kit, folder):
+    heads = []
+    for seed in (0, 0, 1):
+        with loaded(job(kit, "reward", {"seed": seed})) as stage:
+            heads.append(snapshot(stage.policy, trained=True)["score.weight"])
+    assert heads[0].shape == (1, 32) and heads[0].std().item() == pytest.approx(33**-0.5, rel=0.35)
+    assert torch.equal(heads[0], heads[1]) and not torch.equal(heads[0], heads[2])
+    assert torch.equal(*world.gather(heads[0]))
+
+
+@check
+def frozen_model_is_sharded_without_an_optimizer_and_gives_stock_outputs(kit, folder):
+    dpo = job(kit, "dpo", tiny.FULL_WEIGHTS)
+    models, sequences = Ensemble(dpo.cast, dpo.recipe), tiny.some_sequences(dpo)
+    reference = models["reference"]
+    with torch.no_grad():
+        torch.testing.assert_close(reference.log_probs(sequences), tiny.stock_outputs(tiny.stock(kit.model), sequences))
+    reference.engine.settle()
+    assert reference.engine.adam is None and held(reference.backbone) == pytest.approx(0.5, rel=0.1)
+    models.release("reference")
+    assert held(reference.backbone) == 0
+
+
+@check
+def gathered_rollouts_gather_once_and_sharded_ones_never_hold_the_model(kit, folder):
+    with loaded(job(kit, "sft")) as stage:
+        policy, tokens, gathers, shares = stage.policy, {}, {}, []
+        for mode, length in (("gathered", 4), ("gathered", 16), ("sharded", 16)):
+            generator = make_generator(policy, Rollout(mode=mode, max_new_tokens=length, top_k=1), stage.setting.chat)
+            if mode == "sharded":
+                policy.backbone.layers()[-1].register_forward_pre_hook(
+                    lambda *_: shares.append(held(policy.backbone) - 0.5)
+                )
+            with counted_gathers() as calls:
+                tokens[mode, length] = [response.ids for response in generator.generate(REQUESTS)]
+            gathers[mode, length] = calls.call_count
+    assert tokens["gathered", 16] == tokens["sharded", 16]
+    assert 0 < gathers["gathered", 4] == gathers["gathered", 16]
+    assert len(shares) == 16 and max(shares) < 0.75
+
+
+@check
+def ranks_that_stop_at_different_tokens_do_not_hang(kit, folder):
+    with loaded(job(kit, "sft")) as stage:
+        chat = stage.setting.chat
+        free = make_generator(stage.policy, Rollout(max_new_tokens=12), chat).generate(REQUESTS)
+        chat.stop_ids = (free[0].ids[1], free[1].ids[7])
+        for mode in ("gathered", "sharded", "tensor_parallel"):
+            generator = make_generator(stage.policy, Rollout(mode=mode, max_new_tokens=12), chat)
+            assert [len(response.ids) for response in generator.generate(REQUESTS)] == [2, 8]
+            assert len(generator.generate(REQUESTS[:1])) == 1, "one rank has no row at all"
+
+
+@check
+def split_copy_holds_half_of_each_layer_and_gives_stock_log_probs(kit, folder):
+    adapter = str(folder / "adapter")
+    world.on_leader(lambda: tiny.write_adapter(adapter, kit.model))
+    with loaded(job(kit, "sft", {"lora": None, "model.adapter": adapter})) as stage:
+        generator = make_generator(stage.policy, Rollout(mode="tensor_parallel", max_new_tokens=4), stage.setting.chat)
+        responses = generator.generate(REQUESTS)
+        own, whole = (
+            module.layers()[0].mlp.up_proj.weight for module in (generator.copy.backbone, stage.policy.backbone)
+        )
+        assert own.numel() * 2 == whole.ds_numel
+    sequences = [
+        Tokens.answer(request.prompt, response.ids) for request, response in zip(REQUESTS, responses, strict=True)
+    ]
+    expected = tiny.stock_outputs(tiny.stock(kit.model, adapter), sequences).tolist()
+    assert [value for response in responses for value in response.log_probs] == pytest.approx(expected, abs=1e-5)
+
+
+@check
+def sampling_mid_training_ignores_dropout_uses_the_cache_and_restores_train_mode(kit, folder):
+    changes = {"lora": {"dropout": 0.5}, "train.gradient_checkpointing": True}
+    with loaded(job(kit, "sft", changes)) as stage:
+        policy, widths = stage.policy, []
+        policy.backbone.layers()[0].register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+        settings = Rollout(mode="sharded", max_new_tokens=5, top_k=1)
+        response = make_generator(policy, settings, stage.setting.chat).generate(REQUESTS)[0]
+        assert widths[1:] == [1] * 4 and all(module.training for module in policy.backbone.modules())
+    ids = torch.tensor([REQUESTS[0].prompt])
+    assert (
+        response.ids == tiny.stock(kit.model, kit.sft).generate(ids, max_new_tokens=5, do_sample=False)[0, 4:].tolist()
+    )
+
+
+@check
+def a_hundred_rollouts_and_role_switches_leave_frozen_bf16_weights_bit_identical(kit, folder):
+    with loaded(job(kit, "ppo", BF16 | OFFLOADED)) as stage:
+        frozen, trained = snapshot(stage.policy, False), snapshot(stage.policy, True)
+        for step in (1, 2):
+            stage.train_step(step, rows_of(stage))
+        generator = make_generator(stage.policy, Rollout(max_new_tokens=1), stage.setting.chat)
+        for _ in range(100):
+            generator.generate(REQUESTS)
+        torch.testing.assert_close(snapshot(stage.policy, False), frozen, atol=0, rtol=0)
+        after = snapshot(stage.policy, True)
+        assert after.keys() == trained.keys() and {name.split(".")[-2] for name in after} == {
+            "policy",
+            "critic",
+            "value_head",
+        }
+        assert all(not torch.equal(after[name], trained[name]) for name in after if "lora_B" in name)
+
+
+@check
+def bf16_keeps_positions_log_probs_and_master_weights_in_fp32(kit, folder):
+    with loaded(job(kit, "sft", BF16)) as stage:
+        policy = stage.policy
+        rotary = policy.backbone.model.model.rotary_emb
+        assert rotary.inv_freq.dtype == torch.float32
+        angles = rotary.forward(torch.zeros(1), torch.tensor([[256, 257]]))[0][0]
+        assert not torch.equal(angles[0], angles[1])
+        long = Tokens.answer([256], [index % 200 for index in range(600)])
+        with torch.no_grad():
+            log_probs = policy.log_probs([long])
+        assert log_probs.dtype == torch.float32
+        expected = tiny.stock_outputs(tiny.stock(kit.model, kit.sft), [long]).sum()
+        torch.testing.assert_close(log_probs.sum(), expected, rtol=1e-3, atol=0)
+        stage.train_step(1, rows_of(stage))
+        master = policy.engine.read(
+            next(value for name, value in policy.backbone.trained().items() if "lora_B" in name)
+        )
+        assert master.dtype == torch.float32 and not torch.equal(master, master.bfloat16().float())
+
+
+@check
+def bf16_policy_trains_beside_an_fp16_reference_with_optimizer_offload(kit, folder):
+    changes = tiny.FULL_WEIGHTS | BF16 | {"reference.dtype": "fp16", "deepspeed.offload_optimizer": "cpu"}
+    rows = run(kit, "dpo", folder, changes | {"data.max_rows": 4, "train.lr_scheduler": "constant"})
+    assert rows[0]["loss"] == pytest.approx(0.693, abs=0.02) and rows[1]["loss"] < rows[0]["loss"] - 0.02
+    assert json.loads((folder / "ds_config.reference.json").read_text())["fp16"]["enabled"]
+
+
+@check
+def fp16_overflow_skips_the_step_on_all_ranks_and_is_logged(kit, folder):
+    with loaded(job(kit, "sft")) as stage:
+        expected = stage.train_step(1, rows_of(stage))["grad_norm"]
+    for zero_stage in (0, 2, 3):
+        changes = {"model.dtype": "fp16", "deepspeed.zero_stage": zero_stage, "deepspeed.overrides.fp16.hysteresis": 1}
+        with loaded(job(kit, "sft", changes | {"deepspeed.overrides.fp16.initial_scale_power": 8})) as stage:
+            engine, parameters = stage.policy.engine, list(stage.policy.backbone.trained().values())
+            before = [engine.read(parameter).clone() for parameter in parameters]
+            backward = engine.backward
+            with patch.object(engine, "backward", lambda loss, go=backward: go(loss * (1e9 if world.rank() else 1))):
+                overflowed = stage.train_step(1, rows_of(stage))
+            torch.testing.assert_close([engine.read(parameter) for parameter in parameters], before, atol=0, rtol=0)
+            following = stage.train_step(2, rows_of(stage))
+        assert (overflowed["skipped"], overflowed["loss_scale"], following["skipped"]) == (1, 128, 0), zero_stage
+        assert following["grad_norm"] == pytest.approx(expected, rel=0.02), zero_stage
+
+
+@check
+def a_gradient_that_is_not_finite_on_one_rank_stops_all_before_the_weights(kit, folder):
+    for zero_stage, dtype in ((0, "fp32"), (0, "bf16"), (1, "fp32"), (2, "bf16"), (3, "fp32"), (3, "bf16")):
+        with loaded(job(kit, "sft", {"deepspeed.zero_stage": zero_stage, "model.dtype": dtype})) as stage:
+            engine, parameters = stage.policy.engine, list(stage.policy.backbone.trained().values())
+            before = [engine.read(parameter).clone() for parameter in parameters]
+            if world.rank():
+                parameters[-1].register_hook(lambda gradient: gradient * float("nan"))
+            with pytest.raises(RunError, match="gradient of step 1 is not finite"):
+                stage.train_step(1, rows_of(stage))
+            torch.testing.assert_close([engine.read(parameter) for parameter in parameters], before, atol=0, rtol=0)
+
+
+@check
+def four_bit_base_trains_on_two_ranks(kit, folder):
+    pytest.importorskip("bitsandbytes")
+    rows = run(kit, "ppo", folder, {"model.quantize": "4bit", "deepspeed.zero_stage": 2})
+    assert rows[0]["kl"] == pytest.approx(0, abs=1e-3) and all(row["grad_norm"] > 0 for row in rows)
+
+
+def run_checks(kit, root, names):
+    gc.freeze()
+    failures = {}
+    for name in names:
+        Path(root, name).mkdir(exist_ok=True)
+        try:
+            CHECKS[name](kit, Path(root, name))
+            failure = None
+        except (Exception, pytest.fail.Exception):
+            failure = traceback.format_exc()
+        except pytest.skip.Exception:
+            failure = "skipped"
+        failures[name] = next(filter(None, world.gather(failure)), None)
+        gc.collect()
+    return failures
+
+
+@pytest.fixture(scope="module")
+def failures(kit, tmp_path_factory, request):
+    selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+    return launch.run(Layout(2, timeout=120), run_checks, kit, tmp_path_factory.mktemp("checks"), selected)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_two_ranks(failures, name):
+    if failures[name] == "skipped":
+        pytest.skip("an optional package is missing")
+    assert failures[name] is None, failures[name]
