@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 EXTRAS = $(shell $(PYTHON) -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"], sep=",")')
 
-.PHONY: test lint demo bench lock
+.PHONY: test lint demo lock
 
 test: lint
 	$(BIN)/pytest
@@ -20,9 +20,6 @@ lint: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/tuner train quickstart --overwrite
 	$(BIN)/tuner generate runs/quickstart recipes/data/pirate_questions.jsonl --compare
-
-bench: $(INSTALLED)
-	$(BIN)/python benchmarks/compare.py
 
 # Record what .venv holds as the tested set. A local version such as +cpu names one machine's build, so it is cut.
 lock:
