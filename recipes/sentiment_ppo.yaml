@@ -31,8 +31,8 @@ ppo:
 train:
   learning_rate: 2.0e-3
   lr_scheduler: linear
-  min_lr_ratio: 0.3
-  max_steps: 40
+  min_lr_ratio: 0.49744
+  max_steps: 29  # going on raises the score a little, and KL past 10
   global_batch_size: 32
   micro_batch_size: 16
   eval_at_start: true

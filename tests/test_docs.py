@@ -42,7 +42,9 @@ def test_recipe_or_fragment_is_valid(page, block):
     data = yaml.safe_load(block)
     if "output_dir" not in data:
         stage = "ppo" if "reward" in data else "sft"
-        data = keys.merged({"stage": stage, "output_dir": "x", "model": {"name_or_path": "a/b"}, "data": {"train": "c"}}, data)
+        data = keys.merged(
+            {"stage": stage, "output_dir": "x", "model": {"name_or_path": "a/b"}, "data": {"train": "c"}}, data
+        )
     assert from_data(data).stages
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,8 @@ def printable(text: str) -> str:
 
 def say(message: str, style: str | None = None) -> None:
     log.info(message)
-    stderr().print(printable(message), style=style)
+    with suppress(OSError):  # a terminal that has hung up must not keep a run from saving
+        stderr().print(printable(message), style=style)
 
 
 def warn(message: str) -> None:

@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from tests import tiny
+from tuner.distributed.nodes import Layout
 from tuner.errors import InputError, RunError, Stopped
-from tuner.jobs.pipeline import train
+from tuner.jobs.job import make_job
+from tuner.jobs.pipeline import train, train_all
 from tuner.recipe.loading import from_data, load
 from tuner.rollout import sampler
 from tuner.runs import tensors
@@ -181,7 +183,7 @@ def test_two_runs_cannot_share_a_folder(sft, tmp_path):
         sft(resume=True)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_signal_saves_the_step_in_hand_and_says_how_to_go_on(sft, tmp_path, unbroken, monkeypatch, number):
     monkeypatch.setattr("sys.argv", ["tuner", "train", "my recipe.yaml", "--overwrite"])
     at_call(monkeypatch, Sft, "train_step", 3, lambda: signal.raise_signal(number))
@@ -211,6 +213,22 @@ def test_signal_abandons_a_rollout(kit, tmp_path, monkeypatch, draw):
     assert saved(tmp_path / "run") == [draw // 6] and not tiny.evaluations(tmp_path / "run")
     train(kit.pipeline("ppo", tmp_path / "run", changes), resume=True)
     tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken", 0)
+
+
+def test_a_step_is_saved_before_its_evaluation_which_a_resume_makes_up(sft, tmp_path, unbroken, monkeypatch):
+    at_call(monkeypatch, Sft, "evaluate", 2, raising(MemoryError()))
+    with pytest.raises(RunError, match="out of memory"):
+        sft()
+    assert saved(tmp_path / "run") == [2, 4]
+    sft(resume=True)
+    tiny.assert_same_run(tmp_path / "run", unbroken, 0)
+
+
+def test_signal_during_a_stages_last_step_keeps_the_next_from_loading(kit, tmp_path, monkeypatch):
+    at_call(monkeypatch, Sft, "train_step", 1, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Stopped, match="before stage dpo"):
+        train_all([kit.pipeline(stage, tmp_path / stage, {"train.max_steps": 1}) for stage in ("sft", "dpo")])
+    assert (tmp_path / "sft" / "final").is_dir()
 
 
 def test_full_disk_leaves_the_last_checkpoint_whole(sft, tmp_path, monkeypatch):
@@ -254,12 +272,22 @@ def test_stages_chain_and_resume_skips_the_finished_ones(kit, tmp_path, monkeypa
     monkeypatch.setattr(Sft, "train_step", None)
     train(three("run"), resume=True)
     tiny.assert_same_run(tmp_path / "run" / "ppo", tmp_path / "unbroken" / "ppo", 0)
-    assert load(tmp_path / "run" / "recipe.yaml").stages == three("run").stages
+    assert load(tmp_path / "run" / "recipe.yaml", [f"output_dir={tmp_path / 'again'}"]).stages == three("again").stages
     with pytest.raises(InputError, match="started from a result that is about to change"):
         train(three("run", "stages.sft.train.max_steps=3"), resume=True)
     with pytest.raises(InputError, match=r"nothing.*stage ppo"):
         train(three("early", "stages.ppo.critic.lora={target_modules: [nothing]}"))
+    with pytest.raises(InputError, match=r"critic with its own base.*stage ppo"):
+        train(three("early", "critic.deepspeed.zero_stage=2"))
     assert not (tmp_path / "early").exists()
+
+
+def test_batch_in_a_users_deepspeed_json_does_not_tie_a_resume_to_its_ranks(kit, tmp_path, unbroken):
+    config = {"train_batch_size": 4, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 4}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    pipeline = kit.pipeline("sft", tmp_path / "run", USUAL | {"deepspeed.config": str(tmp_path / "ds.json")})
+    job = make_job("sft", tiny.recipe_of(pipeline), Layout(2), Checkpoint(unbroken / "final").state)
+    assert job.recipe.train.global_batch_size == 4
 
 
 def test_newer_format_is_refused_with_advice(tmp_path, unbroken):

@@ -170,6 +170,9 @@ def test_another_vocabulary_is_refused_where_token_ids_are_shared(tmp_path, refu
         ("sft", {"lora.target_modules": "layers.*_proj"}, "must match a whole name"),
         ("sft", {"lora.modules_to_save": ["wte"]}, "lora.modules_to_save: 'wte'"),
         ("sft", {"lora": {"r": 16}}, "lora.r: 16 differs from 4"),
+        ("sft", {"lora": {"target_modules": "q_proj"}}, "lora.target_modules: q_proj differs"),
+        ("sft", {"lora": {"modules_to_save": "norm"}}, "lora.modules_to_save: ['norm'] differs"),
+        ("ppo", {"train.keep_best": "score/typo"}, "ppo has no metric"),
         ("sft", {"model.quantize": "4bit", "deepspeed.zero_stage": 3}, "cannot be sharded"),
         ("sft", {"train.router_loss_coef": 0.1}, "not a mixture of experts"),
         ("sft", {"train.keep_best": "accuracy"}, "sft has no metric 'accuracy'"),
@@ -193,3 +196,28 @@ def test_other_rope_scaling_than_the_adapters_warns(kit, tmp_path):
         "rope scaling"
         in tiny.job_of(kit.pipeline("sft", "x", adapter | {"model.rope_scaling.factor": 4})).cast.warnings[0]
     )
+
+
+def test_a_later_stage_with_shorter_rows_keeps_the_rope_factor(kit, tmp_path):
+    train(kit.pipeline("sft", tmp_path, tiny.FULL_WEIGHTS | {"model.rope_scaling.factor": 4, "train.max_steps": 1}))
+    later = tiny.pipeline("dpo", "unused", str(tmp_path / "final"), kit.data, {"model.rope_scaling": "linear"})
+    assert tiny.job_of(later).recipe.model.rope_scaling.factor == 4
+
+
+@pytest.mark.parametrize("targets", [["v_proj", "self_attn.q_proj"], ".*[qv]_proj"])
+def test_an_adapters_own_targets_may_be_written_any_way(kit, targets):
+    assert tiny.job_of(kit.pipeline("sft", "unused", {"lora": {"r": 4, "target_modules": targets}})).cast.roles
+
+
+def test_the_policys_own_dtype_asks_for_no_second_base(kit):
+    same = {f"{role}.dtype": "fp32" for role in ("reference", "reward", "critic")}
+    assert list(tiny.job_of(kit.pipeline("ppo", "unused", same)).cast.hosts) == ["policy"]
+
+
+def test_an_adapter_with_added_tokens_goes_on_training_only_their_rows(kit, tmp_path):
+    train(kit.pipeline("sft", tmp_path / "first", {"model.special_tokens": ["yes"], "train.max_steps": 1}))
+    train(kit.pipeline("dpo", tmp_path / "second", {"model.adapter": str(tmp_path / "first" / "final"), "lora": None}))
+    first, second = (
+        tiny.weights(tmp_path / run / "final")["base_model.model.lm_head.weight"] for run in ("first", "second")
+    )
+    assert torch.equal(first[:258], second[:258]) and not torch.equal(first[258], second[258])

@@ -71,7 +71,12 @@ RUNS = [(case, layout) for case, (_, _, layouts) in CASES.items() for layout in 
 
 
 @pytest.fixture(scope="module")
-def runs(kit, tmp_path_factory):
+def runs(kit, tmp_path_factory, request):
+    items = [item for item in request.session.items if item.module is request.module]
+    only_comparisons = all(item.originalname == "test_layout_changes_no_number" for item in items)
+    wanted = (
+        [(item.callspec.params["case"], item.callspec.params["layout"]) for item in items] if only_comparisons else RUNS
+    )
     root = tmp_path_factory.mktemp("runs")
     opt = tiny.Kit.write(tmp_path_factory.mktemp("opt"), "opt")
     files = {"DATA": kit.data, "CLASSIFIER": tiny.write_model(root / "classifier", "opt", seed=3, num_labels=1)}
@@ -81,7 +86,7 @@ def runs(kit, tmp_path_factory):
         changes = {key: files.get(str(value), value) for key, value in changes.items()}
         return (opt if "opt" in case else kit).pipeline(stage, root / case / layout, changes | LAYOUTS.get(layout, {}))
 
-    train_all([pipeline(case, "plain") for case in CASES] + [pipeline(*run) for run in RUNS])
+    train_all([pipeline(case, "plain") for case in dict(wanted)] + [pipeline(*run) for run in wanted])
     return root
 
 

@@ -28,6 +28,8 @@ def start_deepspeed() -> Any:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     world.join_alone()
     deepspeed.init_distributed(dist_backend="nccl" if world.on_gpu() else "gloo", auto_mpi_discovery=False)
+    # DeepSpeed would make this group itself, with the backend's default timeout in place of `launch.timeout`.
+    deepspeed.utils.groups._WORLD_GROUP = world.new_group()
     return deepspeed
 
 

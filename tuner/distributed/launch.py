@@ -103,6 +103,7 @@ class _Supervisor:
         self.interrupts += number == signal.SIGINT
         if self.interrupts > 1 or len(self.processes) < len(self.ranks):
             raise Stopped("Stopped without a new checkpoint.")
+        signals.note(number)
         console.say("Stopping after a save." + (" Press Ctrl-C again to skip it." if self.interrupts else ""))
         for process in filter(None, self.processes.values()):
             with suppress(psutil.Error):
@@ -117,8 +118,8 @@ class _Supervisor:
             if (path := self.control / f"outcome-{rank}").exists():
                 outcomes[rank] = pickle.loads(path.read_bytes())
             elif died:
-                cause = "The system does that when host memory runs out: see `tuner plan`."
-                outcomes[rank] = (0.0, RunError(f"Rank {rank} was killed, or crashed without a word. {cause}"))
+                causes = "Host memory may have run out (see `tuner plan`), or NCCL gave up after launch.timeout."
+                outcomes[rank] = (0.0, RunError(f"Rank {rank} was killed, or crashed. {causes}"))
             elif launcher_ended and rank not in self.processes:
                 log = self.control / "torchrun.log"
                 reason = log.read_text()[-2000:] if log.exists() else "torchrun was killed."

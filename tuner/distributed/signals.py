@@ -1,4 +1,4 @@
-"""Requests to stop: SIGTERM, SIGUSR1 and Ctrl-C."""
+"""Requests to stop: SIGTERM, SIGUSR1, Ctrl-C, and a terminal that hangs up."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 
 from tuner.errors import Stopped
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 _received: list[int] = []
 _deferring = False
@@ -22,12 +22,18 @@ def requested() -> bool:
     return bool(_received)
 
 
+def note(number: int) -> None:
+    _received.append(number)
+
+
 @contextmanager
 def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before: dict[Any, Any] = {number: signal.signal(number, lambda got, _: handler(got)) for number in STOP_SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    before: dict[Any, Any] = {number: signal.signal(number, lambda got, _: handler(got)) for number in numbers}
     try:
         yield
     finally:
@@ -41,13 +47,15 @@ def stoppable() -> Iterator[None]:
 
     def handle(number: int) -> None:
         again = number == signal.SIGINT and number in _received
-        _received.append(number)
+        note(number)
         if again or not _deferring:
             raise Stopped("Stopped without a new checkpoint.")
 
-    _received.clear()
-    with handled_by(handle):
-        yield
+    try:
+        with handled_by(handle):
+            yield
+    finally:
+        _received.clear()
 
 
 @contextmanager

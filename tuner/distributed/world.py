@@ -17,6 +17,7 @@ from tuner.errors import TunerError
 T = TypeVar("T")
 
 _host_group: Any = None  # gloo, so that small values need no GPU
+_timeout: timedelta | None = None  # new groups do not inherit it
 
 
 def on_gpu() -> bool:
@@ -46,14 +47,14 @@ def started_by_launcher() -> bool:
 
 def join(timeout: float) -> None:
     """Meet the other ranks that the launcher started."""
-    global _host_group
+    global _host_group, _timeout
     if dist.is_initialized():
         return
     if on_gpu():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    limit = timedelta(seconds=timeout)
-    dist.init_process_group("nccl" if on_gpu() else "gloo", timeout=limit, device_id=device() if on_gpu() else None)
-    _host_group = dist.new_group(backend="gloo", timeout=limit)
+    _timeout = timedelta(seconds=timeout)
+    dist.init_process_group("nccl" if on_gpu() else "gloo", timeout=_timeout, device_id=device() if on_gpu() else None)
+    _host_group = dist.new_group(backend="gloo", timeout=_timeout)
 
 
 def join_alone() -> None:
@@ -61,11 +62,6 @@ def join_alone() -> None:
     if not dist.is_initialized():
         os.environ["LOCAL_RANK"] = str(device().index or 0)
         dist.init_process_group("nccl" if on_gpu() else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-
-
-def leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def gather(value: T) -> list[T]:
@@ -114,4 +110,8 @@ def on_leader(action: Callable[[], T]) -> T:
 @cache
 def neighbours(group_size: int) -> Any:
     """Split the ranks into groups of consecutive ones, and return this rank's process group."""
-    return dist.new_subgroups(group_size)[0]
+    return dist.new_subgroups(group_size, timeout=_timeout)[0]
+
+
+def new_group() -> Any:
+    return dist.new_group(timeout=_timeout)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.distributed import world
 from tuner.errors import InputError
 from tuner.recipe.loading import Pipeline
 from tuner.recipe.paths import input_paths
@@ -58,21 +59,21 @@ def earlier_identity(folder: RunFolder) -> dict[str, Any] | None:
     return None
 
 
-def is_finished(folder: RunFolder, total_steps: int) -> bool:
+def is_finished(folder: RunFolder, total_steps: int, together: bool = False) -> bool:
     try:
         final = Checkpoint(folder.final)
         if final.step != total_steps:
             return False
-        final.verify()
+        final.verify(together)
     except DamagedError:
         return False
     return True
 
 
 def starting_point(folder: RunFolder) -> Checkpoint | None:
-    """Make the folder ready for the steps after its newest whole checkpoint, and return that."""
+    """Make the folder ready for the steps after its newest whole checkpoint, and return that. All ranks call this."""
     checkpoint = folder.newest_whole_checkpoint()
     if checkpoint is None and folder.final.exists():
         raise InputError(f"{folder.path} has a result but no checkpoint to go on from. --overwrite starts afresh.")
-    folder.rewind(checkpoint.step if checkpoint else 0)
+    world.on_leader(lambda: folder.rewind(checkpoint.step if checkpoint else 0))
     return checkpoint

@@ -35,7 +35,7 @@ class Job:
 
 def make_job(name: str, written: Recipe, layout: Layout, earlier: dict[str, Any] | None = None) -> Job:
     """`earlier` is the identity of the run that is being resumed. A job that does not continue it is refused."""
-    written = apply_user_config(written, layout.world_size)
+    written = apply_user_config(written, None if earlier else layout.world_size)  # a resume may have other ranks
     recipe = resolve(identity.with_earlier_batch(written, earlier), layout.world_size, world.on_gpu())
     chat = load_chat(recipe.model)
     cast = cast_roles(recipe, chat)

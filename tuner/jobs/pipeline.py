@@ -42,6 +42,8 @@ def run_requests(requests: list[Request]) -> None:
         with signals.stoppable(), ExitStack() as locks:
             tasks = [task for request in requests for task in _prepare(request, first, locks)]
             for layout, group in groupby(tasks, key=lambda task: task.layout):
+                if not layout.external and signals.requested():  # it came as the last launch was finishing
+                    raise Stopped("Stopped between two stages.")
                 launch.run(layout, run_tasks, list(group))
     except Stopped as stop:
         if requests[0].trial:

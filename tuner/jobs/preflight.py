@@ -16,17 +16,16 @@ from tuner.planning.rollout_mode import split_problems
 from tuner.recipe import checks
 from tuner.recipe.loading import Pipeline, changed
 from tuner.recipe.schema import Recipe, Reward
+from tuner.recipe.stages import final_folder
 from tuner.runs.trackers import missing_packages
 from tuner.stages.registry import STAGES
 from tuner.stages.reward_functions import load_functions
 
-_STEP_METRICS = ("loss", "reward")  # what every RL step reports beside its stage's `metrics`
-
 
 def check_stage(pipeline: Pipeline, name: str, layout: Layout, pending: set[Path], earlier: dict | None) -> Job:
     """`pending` are results that earlier stages of this launch have yet to write."""
-    recipe = standing_in(pipeline, name, pending)
     try:
+        recipe = standing_in(pipeline, name, pending)
         _check_packages(recipe)
         job = make_job(name, recipe, layout, earlier if recipe is pipeline.stages[name] else None)
         for host in job.cast.hosts.values():
@@ -57,12 +56,22 @@ def standing_in(pipeline: Pipeline, name: str, pending: set[Path]) -> Recipe:
             changes["lora.new_adapter"] = False
     if awaited(recipe.reward.model):
         changes["reward"] = Reward(functions=recipe.reward.functions).model_dump()
-        changes |= {"critic.deepspeed": None, "critic.dtype": None} if recipe.stage == "ppo" else {}
+        writer = next(
+            one for one in pipeline.stages.values() if _final(one) == Path(str(recipe.reward.model)).absolute()
+        )
+        if recipe.reward.label not in (None, 0) or recipe.reward.base_adapter:
+            raise InputError("reward.model: a reward stage's result takes no reward.label or reward.base_adapter.")
+        if not (writer.uses_lora and writer.model.name_or_path == recipe.model.name_or_path):  # a critic apart
+            changes |= {"critic.deepspeed": None, "critic.dtype": None} if recipe.stage == "ppo" else {}
     if awaited(recipe.critic.model):
         changes |= {"critic.model": None, "critic.deepspeed": None, "critic.dtype": None}
     if awaited(recipe.reference.model):
         changes["reference.model"] = None
     return changed(recipe, changes) if changes else recipe
+
+
+def _final(recipe: Recipe) -> Path:
+    return Path(final_folder(recipe)).absolute()
 
 
 def _located(pipeline: Pipeline, name: str, problem: str) -> str:
@@ -86,9 +95,10 @@ def _option_problems(job: Job) -> list[str]:
     recipe, train = job.recipe, job.recipe.train
     # Now with every default filled in. A stand-in has no reward while an earlier stage is yet to write it.
     problems = [str(problem) for problem in checks.problems(recipe) if problem.key != "reward"]
-    shared = STAGES[recipe.stage].metrics
-    metrics = [*(f"eval_{name}" for name in shared), *shared, *(_STEP_METRICS if recipe.is_rl else ())]
-    if train.keep_best and train.keep_best not in metrics and "score/" not in train.keep_best:
+    stage, functions = STAGES[recipe.stage], [function.name.rpartition(":")[2] for function in recipe.reward.functions]
+    shared = [*stage.metrics, *(f"score/{name}" for name in functions)]
+    metrics = [*(f"eval_{name}" for name in shared), *shared, *stage.step_metrics]
+    if train.keep_best and train.keep_best not in metrics:
         problems.append(f"train.keep_best: {recipe.stage} has no metric {train.keep_best!r}. Try {', '.join(metrics)}.")
     if train.router_loss_coef and not hasattr(job.cast.hosts["policy"].config, "output_router_logits"):
         problems.append("train.router_loss_coef: the model is not a mixture of experts. Remove the key.")

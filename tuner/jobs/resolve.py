@@ -11,6 +11,7 @@ from tuner.distributed.user_config import apply_user_config
 from tuner.errors import InputError
 from tuner.models.casting import recorded_rope, saved_adapter
 from tuner.models.config import context_length, load_config, unscaled_context, with_rope_scaling
+from tuner.models.stored import other_shape
 from tuner.recipe.loading import changed
 from tuner.recipe.schema import Lora, Recipe, RopeScaling
 
@@ -86,11 +87,14 @@ def _with_devices(recipe: Recipe, world_size: int, on_gpu: bool) -> Recipe:
 def _with_context(recipe: Recipe, shapes: bool) -> Recipe:
     model, data = recipe.model, recipe.data
     config = load_config(model.name_or_path, model.revision, model.trust_remote_code, shapes)
-    scaling = model.rope_scaling or (recorded_rope(model.adapter) if model.adapter else None)
+    inherited = recorded_rope(model.adapter) if model.adapter else None
+    scaling = model.rope_scaling or inherited
     if scaling and scaling.factor is None:
         response = recipe.rollout.max_new_tokens if recipe.is_rl else 0
         length = data.max_length or max(DEFAULT_MAX_LENGTH, (data.max_prompt_length or 0) + response)
-        scaling = RopeScaling(type=scaling.type, factor=math.ceil(length / unscaled_context(config, scaling.type)))
+        context = unscaled_context(config, scaling.type)
+        trained_with = (inherited and inherited.factor) or config.max_position_embeddings / context
+        scaling = RopeScaling(type=scaling.type, factor=max(math.ceil(length / context), trained_with))
     recipe = changed(recipe, {"model.rope_scaling": scaling.model_dump() if scaling else None})
     return with_lengths(recipe, context_length(with_rope_scaling(config, scaling)))
 
@@ -113,25 +117,9 @@ def _explicit(lora: Lora | None) -> dict[str, Any] | None:
 
 
 def _continuing(lora: Lora, name: str) -> Lora:
-    """An adapter that is trained further keeps its shape. Keys that say otherwise would have no effect."""
-    config = saved_adapter(name, "model.adapter").config
-    targets = config.get("target_modules") or "all-linear"
-    own = {
-        "r": config.get("r", 8),
-        "alpha": config.get("lora_alpha", 8),
-        "target_modules": targets if isinstance(targets, str) else sorted(targets),
-        "modules_to_save": sorted(set(config.get("modules_to_save") or []) - {"score", "classifier"}),
-    }
-    for key in own.keys() & lora.model_fields_set:
-        wanted = getattr(lora, key)
-        # A pattern is saved as the names that it matched, so only lists can be compared.
-        if (
-            wanted is not None
-            and not isinstance(wanted, str)
-            and own[key] != (sorted(wanted) if isinstance(wanted, list) else wanted)
-        ):
-            raise InputError(
-                f"lora.{key}: {wanted} differs from {own[key]} in model.adapter, which is trained further as it is. "
-                "Remove the key, or set lora.new_adapter to train a new adapter on top."
-            )
-    return lora.model_copy(update=own)
+    """An adapter that is trained further keeps its shape. Written modules are compared once the model is known."""
+    own = saved_adapter(name, "model.adapter").shape
+    for key in {"r", "alpha"} & lora.model_fields_set:
+        if getattr(lora, key) not in (None, own[key]):
+            raise other_shape(key, getattr(lora, key), own[key])
+    return lora.model_copy(update={key: own[key] for key in own.keys() - (lora.model_fields_set - {"alpha"})})

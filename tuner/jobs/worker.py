@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from tuner import __version__, console
-from tuner.distributed import world
+from tuner.distributed import signals, world
 from tuner.distributed.nodes import Layout
-from tuner.errors import InputError
+from tuner.errors import InputError, StoppedAndSaved
 from tuner.jobs import folders, identity, summary, trial
 from tuner.jobs.job import Job, make_job
 from tuner.models.roles import Ensemble, engine_config
@@ -43,9 +43,11 @@ def _spare_imports_from_collection() -> None:
 def run_tasks(tasks: list[Task]) -> None:
     _spare_imports_from_collection()
     for task in tasks:
+        if world.any_rank(signals.requested()):  # it came as the last stage was finishing
+            raise StoppedAndSaved(f"Stopped before stage {task.name}.")
         try:
             run_task(task)
-        except (RuntimeError, OSError) as error:
+        except (MemoryError, RuntimeError, OSError) as error:
             raise phases.explain(error, "update") or error from error
         gc.collect()
 
@@ -60,7 +62,7 @@ def run_task(task: Task) -> None:
         world.on_leader(lambda: folder.set_status(trial=trial.whole_run(job)))
         job = trial.as_trial(job)
     with logging_to(folder.path / "logs"):
-        if world.on_leader(lambda: task.resume and folders.is_finished(folder, job.schedule.total_steps)):
+        if task.resume and folders.is_finished(folder, job.schedule.total_steps, together=True):
             world.on_leader(lambda: folder.set_status(status="finished"))
             console.say(f"{task.name} is already finished.")
         else:
@@ -68,7 +70,7 @@ def run_task(task: Task) -> None:
 
 
 def run_job(job: Job, folder: RunFolder) -> None:
-    checkpoint = world.on_leader(lambda: folders.starting_point(folder))
+    checkpoint = folders.starting_point(folder)
     step = checkpoint.step if checkpoint else 0
     world.on_leader(lambda: _describe_run(job, folder))
     summary.before_loading(job, step)

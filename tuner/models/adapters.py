@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from tuner.errors import InputError
 from tuner.models import internals
 from tuner.models.loading import embeddings, generator
 from tuner.models.specs import AdapterSpec
-from tuner.models.stored import unmatched_keys
+from tuner.models.stored import other_shape, unmatched_keys
 
 
 class Swappable(nn.Module):
@@ -51,12 +52,15 @@ class Adapters:
         self.swapped: dict[str, Swappable] = {}
         self._active: tuple[str, ...] | None = None
         whole = {name: self._whole_modules(name, spec) for name, spec in specs.items()}
+        self.new_rows = {name: self._new_rows(name, spec) for name, spec in specs.items()}
         for name, spec in specs.items():
             self._inject(name, spec, whole[name])
         self.layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, LoraLayer)}
         for name, spec in specs.items():
             self._copy_modules(name, spec, whole[name])
             self._fill(name, spec, seed)
+            if spec.saved and spec.lora:
+                self._require_same_modules(name, spec, whole[name])
 
     def activate(self, names: tuple[str, ...]) -> None:
         if names != self._active:
@@ -203,19 +207,37 @@ class Adapters:
                 )
         return values
 
-    def train_only_new_rows(self, name: str, spec: AdapterSpec) -> None:
-        """Embeddings that were copied just for added tokens keep their other rows."""
-        asked = self._whole_modules(name, dataclasses.replace(spec, new_token_ids=()))
-        rows = torch.tensor(spec.new_token_ids)
+    def _require_same_modules(self, name: str, spec: AdapterSpec, whole: list[str]) -> None:
+        """Names that a recipe gives for an adapter that it trains further must mean that adapter's own modules."""
+        assert spec.saved and spec.lora
+        lora, own = spec.lora, spec.saved.shape
+        layers = {key.partition(".lora_")[0] for key in self._saved_weights(spec) if ".lora_" in key}
+        if (
+            lora.target_modules != own["target_modules"]
+            and set(self._targets(name, lora.target_modules, whole)) != layers
+        ):
+            raise other_shape("target_modules", lora.target_modules, own["target_modules"])
+        if lora.modules_to_save != own["modules_to_save"]:
+            wanted = self._whole_modules(name, AdapterSpec(lora=lora))
+            if set(wanted) != set(whole) - set(self.new_rows[name]):
+                raise other_shape("modules_to_save", lora.modules_to_save, own["modules_to_save"])
 
-        def keep_rows(gradient: Tensor) -> Tensor:
-            at = rows.to(gradient.device)
-            return torch.zeros_like(gradient).index_copy_(0, at, gradient[at])
+    def _new_rows(self, name: str, spec: AdapterSpec) -> dict[str, list[int]]:
+        """The embeddings that an adapter copies just for added tokens, with those tokens."""
+        earlier = spec.saved.new_rows if spec.saved else {}
+        asked = set(self._whole_modules(name, dataclasses.replace(spec, new_token_ids=()))) - set(earlier)
+        rows = {path: [*earlier.get(path, []), *spec.new_token_ids] for path in self._embeddings if path not in asked}
+        return {path: ids for path, ids in rows.items() if ids}
 
-        for path in self._embeddings:
-            if path not in asked:
-                for parameter in self.swapped[path].copies[name].parameters():
-                    parameter.register_hook(keep_rows)
+    def train_only_new_rows(self, name: str) -> None:
+        for path, ids in self.new_rows[name].items():
+            for parameter in self.swapped[path].copies[name].parameters():
+                parameter.register_hook(partial(_only_rows, torch.tensor(ids)))
+
+
+def _only_rows(rows: Tensor, gradient: Tensor) -> Tensor:
+    rows = rows.to(gradient.device)
+    return torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])
 
 
 def _key(adapter: str, key: str) -> str:

@@ -113,4 +113,6 @@ def _attention(
     return output.transpose(1, 2).contiguous(), None
 
 
+# cuDNN's attention builds, and keeps, a plan for every shape. Without padding, nearly every pass has a new one.
+torch.backends.cuda.enable_cudnn_sdp(False)
 AttentionInterface.register(UNPADDED, _attention)

@@ -97,8 +97,8 @@ class Backbone(nn.Module):
             if parameter.is_floating_point() and not shards.is_sharded(parameter):
                 parameter.data = parameter.data.to(DTYPES[self.host.dtype])
         for name, adapter in self.host.adapters.items():
-            if adapter.new_token_ids:
-                self.adapters.train_only_new_rows(name, adapter)
+            if adapter.rate:
+                self.adapters.train_only_new_rows(name)
         return rates
 
     @torch.no_grad()

@@ -153,7 +153,7 @@ class _Casting:
         lora = section.lora
         assert lora != "same"
         shareable = lora is not None and not (head and head.from_base)
-        if shareable and self._shares_base(own) and (section.dtype or section.deepspeed):
+        if shareable and self._shares_base(own) and self._wants_own_copy(section):
             raise InputError(
                 "critic.dtype and critic.deepspeed are for a critic with its own base, and this one shares the "
                 "policy's. Remove them, or set critic.lora to null or critic.model to another model."
@@ -209,6 +209,9 @@ class _Casting:
         trust = self.base.trust_remote_code
         return HostSpec(base, config, self.base.dtype, self.base.deepspeed, key, revision, trust_remote_code=trust)
 
+    def _wants_own_copy(self, section: Reference | Reward | Critic) -> bool:
+        return section.dtype not in (None, self.base.dtype) or section.deepspeed is not None
+
     def _shares_base(self, host: HostSpec) -> bool:
         return self.recipe.uses_lora and host.key == self.base.key
 
@@ -216,7 +219,7 @@ class _Casting:
         self, role: str, section: Reference | Reward | Critic, own: HostSpec, shareable: bool = True
     ) -> tuple[str, HostSpec]:
         """Put a role on the policy's host if it can be, else on `own`."""
-        if shareable and self._shares_base(own) and not (section.dtype or section.deepspeed):
+        if shareable and self._shares_base(own) and not self._wants_own_copy(section):
             return "policy", self.cast.hosts["policy"]
         own.dtype, own.deepspeed = section.dtype or own.dtype, section.deepspeed or own.deepspeed
         if own.quantize and own.deepspeed and own.deepspeed.zero_stage == 3:

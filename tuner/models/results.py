@@ -46,10 +46,21 @@ def write_result(
             "rope_scaling": model.rope_scaling.model_dump() if model.rope_scaling else None,
             "resized": role.backbone.model.config.vocab_size != role.backbone.host.config.vocab_size,
             "whole_modules": sorted(role.backbone.adapters.swapped),
+            "new_rows": _new_rows(role),
             "trust_remote_code": model.trust_remote_code,
         }
         write_json(folder / stored.RECORD, record)
         (folder / "README.md").write_text(model_card(record, folder), encoding="utf-8")
+
+
+def _new_rows(role: Role) -> dict[str, list[int]]:
+    """So that a run that trains this adapter further also leaves the embeddings' other rows alone."""
+    adapters, found = role.backbone.adapters, {}
+    for path, module in adapters.swapped.items():
+        owners = [name for name in role.spec.adapters if name in module.copies]
+        if owners and all(path in adapters.new_rows[name] for name in owners):
+            found[path] = [token for name in owners for token in adapters.new_rows[name][path]]
+    return found
 
 
 def _from_anywhere(name: str) -> str:

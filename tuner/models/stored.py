@@ -144,6 +144,23 @@ class SavedAdapter:
         beside = (folder / Path(base).parent.name / "final" for folder in Path(self.name).resolve().parents[:3])
         return next((str(folder) for folder in beside if (folder / "config.json").is_file()), base)
 
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The `lora` keys that describe it."""
+        targets = self.config.get("target_modules") or "all-linear"
+        implied = {"score", "classifier", *(path.rpartition(".")[2] for path in self.new_rows)}
+        return {
+            "r": self.config.get("r", 8),
+            "alpha": self.config.get("lora_alpha", 8),
+            "target_modules": targets if isinstance(targets, str) else sorted(targets),
+            "modules_to_save": sorted(set(self.config.get("modules_to_save") or []) - implied),
+        }
+
+    @property
+    def new_rows(self) -> dict[str, list[int]]:
+        """The embeddings that it holds just for added tokens, with those tokens."""
+        return record(self.name).get("new_rows", {})
+
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         path = find(self.name, ADAPTER_WEIGHTS, "adapter_model.bin")
@@ -166,6 +183,13 @@ class SavedAdapter:
     @cached_property
     def head(self) -> Head:
         return _head_in(self._tensors) or _head_beside(self.name)
+
+
+def other_shape(key: str, wanted: Any, saved: Any) -> InputError:
+    return InputError(
+        f"lora.{key}: {wanted} differs from {saved} in model.adapter, which is trained further as it is. "
+        "Remove the key, or set lora.new_adapter to train a new adapter on top."
+    )
 
 
 def unmatched_keys(name: str, strays: list[str], absent: list[str]) -> InputError:

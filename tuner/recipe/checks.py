@@ -43,6 +43,8 @@ def unused(recipe: Recipe) -> list[Problem]:
 def warnings(recipe: Recipe) -> list[str]:
     """Return what is accepted, yet may not do what its writer expects."""
     found = []
+    if recipe.deepspeed and recipe.deepspeed.offload_optimizer == "nvme" and not recipe.uses_lora:
+        found.append("deepspeed.offload_optimizer: with nvme and full weights, each save rereads the state many times.")
     for key in ("lora.dropout", "critic.lora.dropout"):
         if recipe.stage not in ("sft", "reward") and is_set(recipe, key):
             found.append(f"{key}: dropout is off in {recipe.stage}, where log-probs must be repeatable")

@@ -32,8 +32,15 @@ class Pipeline:
         written = {name: recipe.model_dump(mode="json", exclude_unset=True) for name, recipe in self.stages.items()}
         if not self.multi:
             return next(iter(written.values()))
-        for data in written.values():
+        latest: dict[str, str] = {}
+        for name, data in written.items():
             del data["output_dir"]
+            # Links between stages are left implied, so that they follow another output_dir.
+            if latest.get("policy") == (data["model"].get("adapter") or data["model"]["name_or_path"]):
+                data["model"] = {k: v for k, v in data["model"].items() if k not in ("adapter", "name_or_path")}
+            if "reward" in latest and latest["reward"] == data.get("reward", {}).get("model"):
+                del data["reward"]["model"]
+            latest["reward" if data["stage"] == "reward" else "policy"] = stages.final_folder(self.stages[name])
         return {"output_dir": self.output_dir, "stages": [{"name": name, **data} for name, data in written.items()]}
 
     def locate(self, stage_name: str, key: str) -> str:

@@ -50,7 +50,7 @@ Names = Annotated[list[str], BeforeValidator(_listed)]
 
 class RopeScaling(Section):
     type: Literal["linear", "yarn"] = key("linear", "How rotary positions are stretched.")
-    factor: float | None = key(None, "How far. Default: what `data.max_length` needs.", ge=1)
+    factor: float | None = key(None, "How far. Default: what `data.max_length` needs, or the start's if more.", ge=1)
 
 
 class Model(Section):
@@ -184,7 +184,7 @@ class Launch(Section):
 
 class Reference(Section):
     model: str | None = key(None, "A model or an adapter. Default: the policy as it started.")
-    dtype: DType | None = key(None, "Gives the reference a copy of its own, in this precision.")
+    dtype: DType | None = key(None, "Another precision than the policy's gives it a copy of its own.")
     precompute: bool = key(False, "DPO and KTO: work out its log-probs once, then free it.")
     deepspeed: DeepSpeed | None = key(None, "Gives the reference a copy of its own, with this layout.")
 
@@ -203,7 +203,7 @@ class Reward(Section):
     functions: Annotated[list[Annotated[RewardFunction, _shorthand("name")]], BeforeValidator(_listed)] = key(
         [], "Python functions, called as TRL calls them."
     )
-    dtype: DType | None = key(None, "Gives the model a copy of its own, in this precision.")
+    dtype: DType | None = key(None, "Another precision than the policy's gives it a copy of its own.")
     deepspeed: DeepSpeed | None = key(None, "Gives the model a copy of its own, with this layout.")
 
 

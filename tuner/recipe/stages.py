@@ -154,18 +154,32 @@ def _chain_problems(policy: _Policy, recipe: Recipe, own: dict[str, Any]) -> Ite
     if earlier and later and not later.new_adapter and not policy.recipe.model.adapter:
         shape = earlier.model_dump() | {"alpha": earlier.alpha or 2 * earlier.r}
         for name in _ADAPTER_SHAPE:
-            if name in later.model_fields_set and getattr(later, name) not in (None, shape[name]):
+            if name in later.model_fields_set and _unordered(getattr(later, name)) not in (
+                None,
+                _unordered(shape[name]),
+            ):
                 yield Problem(
                     f"lora.{name}",
                     f"this stage continues the adapter from stage {policy.name!r}, where it is {shape[name]}. "
                     "For another shape, set lora.new_adapter: true.",
                 )
+    if earlier and earlier.new_adapter and later and not later.new_adapter:
+        for name in sorted(later.model_fields_set & {"r", "alpha"}):
+            yield Problem(
+                f"lora.{name}",
+                f"this stage continues the result of stage {policy.name!r}, which joins two adapters and has their "
+                "summed rank. Remove the key, or set lora.new_adapter: true.",
+            )
     if policy.recipe.uses_lora and own.get("lora", ABSENT) is None:
         yield Problem(
             "lora",
             f"cannot train all weights on top of the adapter from stage {policy.name!r}. "
             "Merge that with `tuner export`, and name the result in this stage's model.name_or_path.",
         )
+
+
+def _unordered(value: Any) -> Any:
+    return sorted(value) if isinstance(value, list) else value
 
 
 def _build(

@@ -76,10 +76,11 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return self._manifest["state"]
 
-    def verify(self) -> None:
+    def verify(self, together: bool = False) -> None:
         """Raise DamagedError unless every tensor file has its recorded size and hash, and the other files exist.
 
-        Those others are there for people and servers, who may edit a model card or a template.
+        Those others are there for people and servers, who may edit a model card or a template. With `together`, all
+        ranks call this and share the reading.
         """
         files = self._manifest["files"]
 
@@ -92,7 +93,10 @@ class Checkpoint:
             return None
 
         with ThreadPoolExecutor(8) as pool:
-            faults = [found for found in pool.map(fault, files) if found]
+            own = list(files)[world.rank() :: world.size()] if together else files
+            faults = [found for found in pool.map(fault, own) if found]
+        if together:
+            faults = [found for part in world.gather(faults) for found in part]
         if faults:
             raise DamagedError(f"{self.path} is damaged: {', '.join(faults)}.")
 
@@ -111,7 +115,7 @@ class Checkpoint:
 
     def read(self, group: str, name: str) -> Tensor:
         with safe_open(self.path / self._manifest["tensors"][group][name], framework="pt") as file:
-            return file.get_tensor(name).clone()
+            return file.get_tensor(name)  # mapped, so that a rank reads only the part that it uses
 
 
 def _describe(path: Path) -> dict[str, Any]:

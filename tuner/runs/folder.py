@@ -5,10 +5,12 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tuner import console
+from tuner.distributed import world
 from tuner.errors import InputError
 from tuner.recipe.yaml_text import dump_yaml
 from tuner.runs import files
@@ -108,18 +110,15 @@ class RunFolder:
                 files.write_text(path, "".join(_line(row) for row in iter_rows(path) if step and row["step"] <= step))
 
     def newest_whole_checkpoint(self) -> Checkpoint | None:
-        """Damaged newer ones are renamed, so that they neither count as kept nor get overwritten."""
+        """All ranks call this, and share the reading."""
         damaged: dict[Path, DamagedError] = {}
-        for path in reversed(checkpoints_in(self.checkpoints).values()):
+        for path in reversed(world.on_leader(lambda: list(checkpoints_in(self.checkpoints).values()))):
             try:
-                Checkpoint(path).verify()
+                Checkpoint(path).verify(together=True)
             except DamagedError as error:
                 damaged[path] = error
                 continue
-            for bad, cause in damaged.items():
-                console.warn(f"{cause} Resuming from {path.name} instead.")
-                files.remove(aside := bad.with_suffix(".damaged"))
-                bad.rename(aside)
+            world.on_leader(partial(_set_aside, damaged, path))
             return Checkpoint(path)
         if damaged:
             raise InputError(*map(str, damaged.values()), "No checkpoint is whole. --overwrite starts afresh.")
@@ -129,6 +128,14 @@ class RunFolder:
         for step, path in list(checkpoints_in(self.checkpoints).items())[:-keep]:
             if step != best_step:
                 files.remove(path)
+
+
+def _set_aside(damaged: dict[Path, DamagedError], whole: Path) -> None:
+    """Renamed, they neither count as kept nor get overwritten."""
+    for path, cause in damaged.items():
+        console.warn(f"{cause} Resuming from {whole.name} instead.")
+        files.remove(aside := path.with_suffix(".damaged"))
+        path.rename(aside)
 
 
 def _line(row: Row) -> str:

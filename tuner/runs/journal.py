@@ -20,8 +20,8 @@ class Journal:
     def record(self, row: Row, samples_file: str, samples: list[Row]) -> None:
         pass
 
-    def has_evaluation(self, step: int) -> bool:
-        return False
+    def rows(self) -> list[Row]:
+        return []
 
 
 class _Leader(Journal):
@@ -45,8 +45,8 @@ class _Leader(Journal):
                 self._warned.add(message)
                 console.warn(message)
 
-    def has_evaluation(self, step: int) -> bool:
-        return any(row["step"] == step and health.is_evaluation(row) for row in self._rows)
+    def rows(self) -> list[Row]:
+        return self._rows
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from tuner.training.stage import Metrics, Setting
 
 
 class Ppo(RlStage):
+    step_metrics = (*RlStage.step_metrics, "value_loss", "explained_variance")
+
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self.ppo = setting.recipe.ppo

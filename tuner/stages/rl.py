@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -56,6 +57,7 @@ def joined(episodes: list[Episode], name: str) -> Tensor:
 
 class RlStage(Stage):
     metrics = ("score", "kl", "response_length", "stop_rate")
+    step_metrics: ClassVar[tuple[str, ...]] = ("loss", "reward", "policy_loss", "entropy")
     missing_stop_penalty = 0.0
 
     def __init__(self, setting: Setting) -> None:

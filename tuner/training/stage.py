@@ -36,6 +36,7 @@ class Stage(ABC):
     """All ranks call each method with the same rows, and get the same metrics back."""
 
     metrics: ClassVar[tuple[str, ...]]  # what both a step and an evaluation report, for `train.keep_best`
+    step_metrics: ClassVar[tuple[str, ...]] = ()  # what only a step does
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self.recipe = setting, setting.recipe
