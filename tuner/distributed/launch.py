@@ -139,9 +139,10 @@ class _Supervisor:
             return True
 
     def _kill(self) -> None:
-        doomed = []
-        with suppress(psutil.Error):
-            doomed += psutil.Process(self.torchrun.pid).children(recursive=True) if self.torchrun.poll() is None else []
+        doomed: list[psutil.Process] = []
+        if self.torchrun.poll() is None:
+            with suppress(psutil.Error):
+                doomed = psutil.Process(self.torchrun.pid).children(recursive=True)
         self.torchrun.kill()
         for process in [*doomed, *filter(None, self.processes.values())]:
             with suppress(psutil.Error):

@@ -59,5 +59,5 @@ class TokenHead(nn.Linear):
     That happens inside `forward` because ZeRO-3 gathers a module's weight only around its forward and backward.
     """
 
-    def forward(self, hidden: Tensor, request: LogProbs | None = None) -> Any:  # type: ignore[override]
+    def forward(self, hidden: Tensor, request: LogProbs | None = None) -> Any:
         return super().forward(hidden) if request is None else request.in_chunks(hidden, self.weight, self.bias)

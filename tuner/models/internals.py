@@ -106,7 +106,8 @@ def _layer_of(name: str) -> str:
 
 def open_weights(files: list[str]) -> tuple[dict[str, Tensor], dict[str, Callable[[], Tensor]]]:
     """Return each tensor's shape, as a meta tensor, and a function that reads it."""
-    headers, readers = {}, {}
+    headers: dict[str, Tensor] = {}
+    readers: dict[str, Callable[[], Tensor]] = {}
     for file in files:
         for name, header in modeling_utils.load_state_dict(file, map_location="meta").items():
             headers[name], readers[name] = header, partial(_read_tensor, file, name)

@@ -32,7 +32,11 @@ def generator(seed: int, name: str) -> torch.Generator:
 
 def load_base(host: HostSpec, engine_config: dict[str, Any] | None, seed: int) -> Any:
     config = _config(host)
-    options = {"dtype": DTYPES[host.dtype], "attn_implementation": _attention(host), "revision": host.revision}
+    options: dict[str, Any] = {
+        "dtype": DTYPES[host.dtype],
+        "attn_implementation": _attention(host),
+        "revision": host.revision,
+    }
     if host.quantize:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,

@@ -51,7 +51,9 @@ class UnpaddedDecoder:
         self._starts = [self._column - len(prompt) for prompt in prompts]
         logits = []
         for self._pieces in _passes([len(prompt) for prompt in prompts], _prefill_tokens()):
-            ids, positions, places = [], [], []
+            ids: list[int] = []
+            positions: list[int] = []
+            places: list[int] = []
             for row, first, end in self._pieces:
                 ids += prompts[row][first:end]
                 positions += range(first, end)
