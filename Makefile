@@ -9,7 +9,7 @@ EXTRAS = $(shell $(PYTHON) -c 'import tomllib; \
 .PHONY: test lint demo lock
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
