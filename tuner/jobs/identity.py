@@ -8,10 +8,9 @@ from tuner.data.prepare import Prepared
 from tuner.errors import InputError
 from tuner.models import stored
 from tuner.recipe.loading import changed
+from tuner.recipe.paths import MODEL_KEYS
 from tuner.recipe.schema import Recipe
 from tuner.training.schedule import Schedule
-
-_MODEL_KEYS = ("model.adapter", "reference.model", "reward.model", "reward.base_adapter", "critic.model")
 
 # Keys that change speed, memory, bookkeeping or the run's length, and no number.
 _FREE = (
@@ -21,14 +20,14 @@ _FREE = (
     *("rollout.mode", "rollout.tensor_parallel_size", "reference.precompute"),
 )
 # Keys that name inputs. Those are compared by content, so that they may move.
-_BY_CONTENT = ("model.name_or_path", "model.revision", "model.chat_template", "*.path", *_MODEL_KEYS)
+_BY_CONTENT = (*MODEL_KEYS, "model.revision", "model.chat_template", "*.path")
 
 
 def describe(written: Recipe, schedule: Schedule, data: Prepared) -> dict[str, Any]:
     recipe = schedule.recipe
     flat = _flattened(recipe.dump())
-    inputs = {"model.name_or_path": stored.fingerprint(recipe.model.name_or_path, recipe.model.revision)}
-    inputs |= {key: stored.fingerprint(flat[key]) for key in _MODEL_KEYS if flat.get(key)}
+    revisions = {"model.name_or_path": recipe.model.revision}
+    inputs = {key: stored.fingerprint(flat[key], revisions.get(key)) for key in MODEL_KEYS if flat.get(key)}
     for key, examples in {"data.train": data.train, "data.eval": data.eval, "ppo.ptx_data": data.ptx}.items():
         inputs |= {} if examples is None else {key: examples.fingerprint}
     return {

@@ -12,7 +12,7 @@ from tuner.recipe.schema import Recipe
 
 DEEPSPEED_SECTIONS = ("deepspeed", "reference.deepspeed", "reward.deepspeed", "critic.deepspeed")
 
-_MODELS = (
+MODEL_KEYS = (
     "model.name_or_path",
     "model.adapter",
     "reference.model",
@@ -72,7 +72,7 @@ def _tidied(path: Path) -> str:
 
 def _inputs(recipe: Recipe) -> Iterator[tuple[Key, str, str]]:
     """Yield each input's key, its path, and what follows the path in the value."""
-    for dotted in (*_MODELS, *(f"{section}.config" for section in DEEPSPEED_SECTIONS)):
+    for dotted in (*MODEL_KEYS, *(f"{section}.config" for section in DEEPSPEED_SECTIONS)):
         if isinstance(value := keys.get(recipe, keys.split(dotted)), str):
             yield keys.split(dotted), value, ""
     # A bare word is a shipped template, even if a folder has that name.

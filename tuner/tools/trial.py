@@ -13,20 +13,13 @@ from tuner.jobs.trial import STEPS
 from tuner.planning.hardware import amount
 from tuner.recipe import keys
 from tuner.recipe.loading import Pipeline, changed
+from tuner.recipe.paths import MODEL_KEYS
 from tuner.recipe.schema import Recipe
 from tuner.recipe.stages import final_folder
 from tuner.runs.files import remove
 from tuner.runs.folder import RunFolder
 
 FOLDER = "trial"
-_CHAINED = (
-    "model.name_or_path",
-    "model.adapter",
-    "reference.model",
-    "reward.model",
-    "reward.base_adapter",
-    "critic.model",
-)
 
 
 def run_trial(pipeline: Pipeline, only: str | None = None) -> None:
@@ -61,7 +54,7 @@ def _moved(pipeline: Pipeline, names: tuple[str, ...]) -> Pipeline:
     stages, results = dict(pipeline.stages), dict[str, str]()
     for name in names:
         recipe = stages[name]
-        changes = {key: results[path] for key in _CHAINED if (path := keys.get(recipe, keys.split(key))) in results}
+        changes = {key: results[path] for key in MODEL_KEYS if (path := keys.get(recipe, keys.split(key))) in results}
         stages[name] = changed(recipe, changes | {"output_dir": str(top / name if pipeline.multi else top)})
         results[final_folder(recipe)] = final_folder(stages[name])
     return replace(pipeline, output_dir=str(top), stages=stages)
