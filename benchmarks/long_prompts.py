@@ -2,8 +2,8 @@
 
     python benchmarks/long_prompts.py
 
-The model is a tiny Mistral with a 32,000-token vocabulary and its sliding window of 4,096. A process's peak only rises,
-so the lengths run in rising order in one launch; the first is the baseline.
+The model is a tiny Mistral with a 32,000-token vocabulary and its sliding window of 4,096. The lengths run in rising
+order in one launch, and the first is the baseline.
 """
 
 import os

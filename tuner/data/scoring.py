@@ -19,10 +19,14 @@ def scorer_ids(
     max_length: int,
 ) -> list[int]:
     """Return at most `max_length` ids. The prompt gives way first; the response is cut only if it alone is too long."""
+    known = len(policy.tokenizer)  # ids beyond only pad the policy's embeddings, and spell nothing
+    response_ids = [id for id in response_ids if id < known]
     if not scorer.format_is_known and scorer.same_vocabulary(policy):  # it reads just what the policy read and wrote
         head = example.sequences[0].ids if input == "full" else list(scorer.opening_ids)
         room = max_length - len(response_ids)
-        return ((head if len(head) <= room else _keep_end(scorer, head, room)) + response_ids)[:max_length]
+        return ((head if len(head) <= room else _keep_end(scorer, head, room)) + response_ids)[:max_length] or [
+            scorer.pad_id
+        ]
     if response_ids and response_ids[-1] in policy.stop_ids:
         response_ids = response_ids[:-1]
     try:

@@ -4,6 +4,7 @@ transformers builds no mask for an attention function that it does not know, and
 The `layout` argument says which tokens see which.
 """
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
@@ -16,7 +17,7 @@ from transformers import AttentionInterface
 from tuner.models.internals import takes_any_attention
 
 UNPADDED = "tuner_unpadded"
-QUERY_CHUNK = 1024  # bounds an explicit mask, which would otherwise grow with the square of the length
+QUERY_CHUNK = 256  # bounds an explicit mask, which would otherwise grow with the square of the length
 
 
 class Layout(Protocol):
@@ -44,23 +45,28 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
     if grouped:  # CUDA's kernel for masks takes no grouped heads
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+    widest = keys if window is None else min(keys, window + QUERY_CHUNK)
+    masks = _mask(QUERY_CHUNK, math.ceil(widest / QUERY_CHUNK) * QUERY_CHUNK, window, query.dtype, query.device)
     outputs = []
     end = keys - queries
     for chunk in query.split(QUERY_CHUNK, dim=2):
         start, end = end, end + chunk.shape[2]
         first = 0 if window is None else max(0, start - window + 1)
-        mask = _mask(end - start, end - first, window, query.dtype, query.device)
+        mask = masks[start - end :, first - end :]
+        if mask.is_cuda:  # its kernel wants rows that start on an aligned address
+            mask = mask.clone()
         seen = slice(first, end)
         outputs.append(scaled_dot_product_attention(chunk, key[:, :, seen], value[:, :, seen], mask, scale=scale))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=8)
 def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Cached so that all layers save the same tensor for their backward pass."""
-    distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    hidden = (distance < 0) | (distance >= (window or keys))
-    return torch.zeros(queries, keys, dtype=dtype, device=device).masked_fill_(hidden, float("-inf"))
+    """The bottom right corner of this is the mask of any smaller chunk, so all chunks and layers share one tensor."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
+    if window is not None:
+        visible.triu_(keys - queries - window + 1)
+    return torch.full((queries, keys), float("-inf"), dtype=dtype, device=device).masked_fill_(visible, 0)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from tuner.rollout.decoders import Decoder
 class Request:
     prompt: list[int]
     seed: int
+    vocabulary: int | None = None  # draw only ids below this; equal for all requests of a batch
 
 
 @dataclass
@@ -46,6 +47,8 @@ def stream(decoder: Decoder, requests: list[Request], settings: Rollout, chat: C
         if settings.repetition_penalty != 1:
             seen = [requests[index].prompt + responses[index].ids for index in active]
             choices = penalise_repeats(logits, seen, settings.repetition_penalty) / settings.temperature
+        if limit := requests[0].vocabulary:
+            choices = choices[:, :limit]
         if length < settings.min_new_tokens:
             choices = choices.index_fill(-1, torch.tensor(chat.stop_ids, device=logits.device), float("-inf"))
         tokens = draw(restrict(choices, settings.top_k, settings.top_p), [generators[index] for index in active])

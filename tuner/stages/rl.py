@@ -74,9 +74,11 @@ class RlStage(Stage):
         self, step: int, rows: list[Example], per_prompt: int, exact: bool = True
     ) -> tuple[list[Episode], Metrics]:
         """Without `exact`, half-precision sampler log-probs are good enough to stand for the old policy's."""
+        vocabulary = self._vocabulary()
         numbers = [(row, member) for row in range(len(rows)) for member in range(per_prompt)]
         requests = [
-            Request(rows[row].sequences[0].ids, derive(self.recipe.seed, step, row, member)) for row, member in numbers
+            Request(rows[row].sequences[0].ids, derive(self.recipe.seed, step, row, member), vocabulary)
+            for row, member in numbers
         ]
         with phase("rollout"):
             responses = self.generator.generate(requests)
@@ -151,6 +153,13 @@ class RlStage(Stage):
             if first:
                 sampled = log_probs.new_tensor([value for episode in own for value in episode.response.log_probs])
                 tally.add(part, ratio=ratios, sampler_kl=kl_k3(sampled, log_probs))
+
+    def _vocabulary(self) -> int | None:
+        """Models with one tokenizer may pad their embeddings differently. None may be handed an id that it lacks."""
+        hosts = self.setting.models.cast.hosts
+        sizes = [host.config.vocab_size for name, host in hosts.items() if name != "reward"]
+        padded_further = min(sizes) < hosts["policy"].config.vocab_size
+        return len(self.setting.chat.tokenizer) if padded_further else None
 
     def _score(self, step: int, rows: list[Example], episodes: list[Episode]) -> Metrics:
         chat = self.setting.chat
