@@ -22,6 +22,8 @@ from tuner.recipe import keys
 from tuner.recipe.loading import from_data
 from tuner.runs.jsonl import read_rows
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
 WORDS = ["red", "green", "blue", "cat", "dog", "sun", "rain", "tree", "why", "how", "one", "two"]
 
 
@@ -154,7 +156,9 @@ def assert_same_run(folder, oracle, tolerance=1e-4):
         assert len(read(folder)) == len(read(oracle))
         for row, expected in zip(read(folder), read(oracle), strict=True):
             for key in (row.keys() | expected.keys()) - {"seconds", "peak_memory_mib"}:
-                assert row[key] == pytest.approx(expected[key], abs=tolerance), (key, row["step"])
+                # A ratio without a lower bound: at -50, fp32's rounding alone reaches 1e-4.
+                relative = tolerance / 10 if key == "explained_variance" else None
+                assert row[key] == pytest.approx(expected[key], abs=tolerance, rel=relative), (key, row["step"])
     assert steps(folder)
     torch.testing.assert_close(weights(Path(folder, "final")), weights(Path(oracle, "final")), atol=tolerance, rtol=0)
 

@@ -76,6 +76,16 @@ def test_packed_rows_give_the_loss_and_gradient_of_separate_ones(kit, tmp_path, 
     tiny.assert_same_run(tmp_path / "packed", tmp_path / "separate", 1e-5)
 
 
+@tiny.needs_gpu
+@pytest.mark.parametrize("stage", ["sft", "reward", "dpo"])  # a GPU draws other tokens from the same seed
+def test_a_gpus_attention_log_prob_and_adam_kernels_give_the_cpus_numbers(kit, tmp_path, monkeypatch, stage):
+    changes = {"model.dtype": "fp32", "model.liger": False, "launch.nproc": 1, "train.micro_batch_size": 4}
+    train(kit.pipeline(stage, tmp_path / "cpu", changes))
+    monkeypatch.delenv("TUNER_DEVICE")
+    train(kit.pipeline(stage, tmp_path / "gpu", changes))
+    tiny.assert_same_run(tmp_path / "gpu", tmp_path / "cpu")
+
+
 def test_router_loss_is_off_by_default_and_equals_stock_for_one_row(kit, tmp_path):
     model = tiny.write_model(tmp_path / "model", "mixtral")
     for name, coef in (("off", 0), ("on", 0.5)):
@@ -100,8 +110,9 @@ def test_gradient_checkpointing_recomputes_each_layer(kit):
 
 
 @pytest.mark.parametrize("stage", ["sft", "reward", "dpo", "kto", "ppo", "grpo"])
-def test_four_bit_base_trains_close_to_the_whole_one(kit, tmp_path, stage):
+def test_four_bit_base_trains_close_to_the_whole_one(kit, tmp_path, monkeypatch, stage):
     pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # where it would repack the weights
     for name, quantize in (("whole", None), ("small", "4bit")):
         train(kit.pipeline(stage, tmp_path / name, {"model.quantize": quantize, "train.max_steps": 2}))
     whole, small = tiny.steps(tmp_path / "whole"), tiny.steps(tmp_path / "small")

@@ -1,1 +1,7 @@
 """Loading, adapters, heads, roles and tiny stand-ins."""
+
+import logging
+
+# On some CPUs, importing peft makes bitsandbytes warn about a kernel for inference that tuner does not use.
+for _name in ("bitsandbytes.backends.cpu.ops", "kernels"):
+    logging.getLogger(_name).setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""Every reach into the private parts of transformers and peft, each with its reason. tests/models/ covers them."""
+"""Every reach into the private parts of torch, transformers, peft and bitsandbytes, each with its reason and a test."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
@@ -31,6 +32,20 @@ def attention_of(model: Any) -> str:
 def takes_any_attention(model_class: Any) -> bool:
     """Whether the class hands plain SDPA attention to a registered function."""
     return bool(model_class.is_backend_compatible() and model_class._supports_sdpa)
+
+
+def keep_quantized_weights_as_they_are(model: nn.Module) -> None:
+    """On CPUs with AVX512-BF16, bitsandbytes repacks a layer for good at its first pass in eval mode, for inference."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.__dict__["support_avx512bf16_for_cpu"] = False
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The operator that torch's compiler uses. The public way copies to and from oneDNN's own tensors."""
+    if not inputs.numel():
+        return inputs.new_empty(*inputs.shape[:-1], len(weight))
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def as_published(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

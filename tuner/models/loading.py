@@ -36,6 +36,8 @@ def load_base(host: HostSpec, engine_config: dict[str, Any] | None, seed: int) -
         "dtype": DTYPES[host.dtype],
         "attn_implementation": _attention(host),
         "revision": host.revision,
+        # By default, a GPU would download kernels from the hub, and swap them between sampling and training.
+        "use_kernels": False,
     }
     if host.quantize:
         options["quantization_config"] = BitsAndBytesConfig(
@@ -63,6 +65,7 @@ def load_base(host: HostSpec, engine_config: dict[str, Any] | None, seed: int) -
             raise InputError(f"{host.key}: the weights of {host.name} cannot be read: {error}") from None
         _check_report(host, report)
         size = _grow_vocabulary(model, host)
+    internals.keep_quantized_weights_as_they_are(model)
     _draw_rows(model, [*range(size, model.config.vocab_size), *host.new_token_ids], seed)
     return model
 
