@@ -16,7 +16,7 @@ from tuner.distributed import launch, shards, world
 from tuner.distributed.nodes import Layout
 from tuner.errors import InputError, RunError
 from tuner.jobs.worker import loaded, run_job
-from tuner.models import internals
+from tuner.models import internals, onednn
 from tuner.models.roles import Ensemble
 from tuner.recipe.schema import Rollout
 from tuner.rollout.modes import make_generator
@@ -263,6 +263,18 @@ def a_gradient_that_is_not_finite_on_one_rank_stops_all_before_the_weights(kit, 
             with pytest.raises(RunError, match="gradient of step 1 is not finite"):
                 stage.train_step(1, rows_of(stage))
             torch.testing.assert_close([engine.read(parameter) for parameter in parameters], before, atol=0, rtol=0)
+
+
+@check
+def onednn_products_train_sharded_weights_like_torchs_own(kit, folder):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip()
+    changes = tiny.FULL_WEIGHTS | {"deepspeed.overrides": {"zero_optimization": {"stage3_max_reuse_distance": 0}}}
+    run(kit, "sft", folder / "plain", changes)
+    with patch.multiple(onednn, helps=lambda: True, LEAST_WEIGHTS=0):
+        run(kit, "sft", folder / "onednn", changes)
+    world.barrier()
+    tiny.assert_same_run(folder / "onednn", folder / "plain")
 
 
 @check

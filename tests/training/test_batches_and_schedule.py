@@ -1,7 +1,9 @@
 import pytest
 
+from tuner.data.examples import Tokens
 from tuner.distributed.dealing import cut, deal
-from tuner.recipe.schema import Recipe
+from tuner.recipe.schema import Recipe, Train
+from tuner.training.batching import Batcher
 from tuner.training.schedule import RowOrder, Schedule
 
 
@@ -42,6 +44,16 @@ def test_shares_of_a_run_become_counts_and_the_last_step_is_always_due():
     assert [step for step in range(1, 31) if run.saves_at(step)] == list(range(3, 31, 3))
     assert [step for step in range(31) if run.evaluates_at(step)] == [20, 30]
     assert schedule(eval_at_start=True).evaluates_at(0)
+
+
+@pytest.mark.parametrize(
+    ("unpadded", "kinship", "passes"),
+    [(False, None, [[9, 8], [2, 1]]), (True, None, [[9, 1], [8, 2]]), (True, "abab", [[9, 2], [1, 8]])],
+)
+def test_passes_are_evened_out_unless_that_costs_padding_or_a_shared_prompt(unpadded, kinship, passes):
+    rows = [[Tokens([0] * size, [True] * size)] for size in (9, 1, 2, 8)]
+    parts = Batcher(Train(micro_batch_size=2), unpadded).passes(rows, kinship)
+    assert [[len(sequence.ids) for sequence in part.sequences] for part in parts] == passes
 
 
 def test_ranks_get_about_equally_many_tokens():

@@ -21,6 +21,12 @@ def deal(sizes: Sequence[int], workers: int, kinship: Sequence[Hashable] | None 
     return shares
 
 
+def even_out(batches: list[list[int]], sizes: Sequence[int]) -> list[list[int]]:
+    """As many batches, with about as many tokens in each. Where nothing is padded, that lowers the peak for free."""
+    indices = [index for batch in batches for index in batch]
+    return [[indices[place] for place in share] for share in deal([sizes[index] for index in indices], len(batches))]
+
+
 def cut(indices: list[int], sizes: Sequence[int], rows: int | None, tokens: int | None = None) -> list[list[int]]:
     """Cut a share into batches of at most `rows` rows and `tokens` tokens, padding counted. A longer row goes alone."""
     batches: list[list[int]] = []

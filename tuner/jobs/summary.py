@@ -5,6 +5,7 @@ import math
 from tuner import console
 from tuner.distributed import shards, world
 from tuner.jobs.job import Job
+from tuner.models import liger
 from tuner.models.card import needs_export
 from tuner.models.stored import record
 from tuner.planning.hardware import IDLE_PROCESS, amount
@@ -64,6 +65,8 @@ def after_loading(stage: Stage) -> None:
             quantized = getattr(parameter, "quant_state", None)
             counts[parameter.requires_grad] += (quantized.shape if quantized else shards.shape(parameter)).numel()
     _show("parameters", f"{counts[True]:,} trainable, {counts[False]:,} frozen")
+    if fused := sum(liger.fused_count(engine.module) for engine in stage.setting.models.engines()):
+        _show("kernels", f"Liger's, in {fused} norms and MLPs")
 
 
 def at_the_end(job: Job, folder: RunFolder) -> None:

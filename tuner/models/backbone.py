@@ -9,7 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tuner.distributed import shards
 from tuner.distributed.engine import Group
 from tuner.errors import InputError
-from tuner.models import internals
+from tuner.models import internals, liger, onednn
 from tuner.models.adapters import Adapters, Swappable
 from tuner.models.attention import UNPADDED
 from tuner.models.heads import REWARD_HEAD, LogitRule, LogProbs, TokenHead
@@ -35,6 +35,10 @@ class Backbone(nn.Module):
         for name, head in heads.items():
             model.add_module(name, head)
         self._rates = self._choose_trained()
+        if host.liger and liger.is_available():
+            liger.fuse(model)
+        if onednn.helps():
+            onednn.take_over(model)
 
     def forward(
         self,

@@ -77,6 +77,7 @@ class _Casting:
             revision=model.revision,
             quantize=model.quantize is not None,
             attention=model.attention,
+            liger=model.liger,
             trust_remote_code=model.trust_remote_code,
             new_token_ids=chat.added_ids if chat else (),
         )
@@ -206,8 +207,8 @@ class _Casting:
         except InputError as error:
             origin = f"{name} was trained on {base!r} (see its {stored.ADAPTER_CONFIG}). " if adapter else ""
             raise InputError(f"{key}: {origin}{error}") from None
-        trust = self.base.trust_remote_code
-        return HostSpec(base, config, self.base.dtype, self.base.deepspeed, key, revision, trust_remote_code=trust)
+        host = HostSpec(base, config, self.base.dtype, self.base.deepspeed, key, revision)
+        return replace(host, liger=self.base.liger, trust_remote_code=self.base.trust_remote_code)
 
     def _wants_own_copy(self, section: Reference | Reward | Critic) -> bool:
         return section.dtype not in (None, self.base.dtype) or section.deepspeed is not None

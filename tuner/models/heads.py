@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from trl.kernels import ChunkedLogProbFunction
 
 from tuner.distributed import world
+from tuner.models import onednn
 
 REWARD_HEAD = "score"  # as in transformers' sequence classifiers
 VALUE_HEAD = "value_head"
@@ -60,4 +61,6 @@ class TokenHead(nn.Linear):
     """
 
     def forward(self, hidden: Tensor, request: LogProbs | None = None) -> Any:
-        return super().forward(hidden) if request is None else request.in_chunks(hidden, self.weight, self.bias)
+        if request is not None:
+            return request.in_chunks(hidden, self.weight, self.bias)
+        return onednn.linear(self, hidden) if onednn.suits(self) and onednn.helps() else super().forward(hidden)

@@ -43,6 +43,7 @@ class HostSpec:
     own_pooling: bool = False  # a classifier that is used as it is, such as an encoder
     quantize: bool = False
     attention: str = "auto"
+    liger: bool = False
     trust_remote_code: bool = False
     new_token_ids: tuple[int, ...] = ()
     rate: str | None = None  # set when the base itself trains

@@ -17,6 +17,7 @@ _FAMILIAR = {
     "model.chat_template": "template chat_template_path",
     "model.special_tokens": "tokens add_special_tokens new_special_tokens",
     "model.attention": "attn_implementation flash_attn flash_attention",
+    "model.liger": "use_liger_kernel enable_liger_kernel use_liger",
     "lora": "use_peft peft peft_config finetuning_type",
     "lora.r": "lora_rank lora_r lora_dim rank",
     "lora.alpha": "lora_alpha",

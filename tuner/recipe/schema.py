@@ -73,6 +73,7 @@ class Model(Section):
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2", "flash_attention_3"] = key(
         "auto", "The attention kernel. `auto` is SDPA without padding where the model allows it."
     )
+    liger: bool = key(True, "On a GPU, use Liger's fused norms and MLPs if the `liger` extra is installed.")
     trust_remote_code: bool = key(False, "Run the model's own Python code.")
 
 
@@ -232,6 +233,9 @@ class Rollout(Section):
     mode: RolloutMode = key("auto", "Where the weights are while sampling. `auto` takes the fastest that fits.")
     tensor_parallel_size: int | None = key(None, "Ranks that share one generation copy.", ge=2)
     micro_batch_size: int | None = key(None, "The most responses that one rank samples at once. Default: 32.", ge=1)
+    cuda_graphs: bool = key(
+        True, "On a GPU, replay each token's pass as a CUDA graph where the model and mode allow it."
+    )
 
 
 class Ppo(Section):

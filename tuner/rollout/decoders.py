@@ -111,14 +111,19 @@ class UnpaddedDecoder:
         keys, values = cache[:, :, :, first:end]
         keys[:, :, -1:], values[:, :, -1:] = key, value
         mask = None if self._visible is None else self._visible[..., first - end :]
-        grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])  # heads that share keys, as queries
-        return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(query.shape)
+        return attend_to_cache(query, keys, values, mask, scale)
 
     def _set_rows(self, starts: list[int]) -> None:
         self._starts, self._start_tensor = starts, _tensor(starts)[:, None]
 
     def _run(self, ids: Tensor, positions: Tensor, places: Tensor) -> Tensor:
         return self._forward({"input_ids": ids, "position_ids": positions, "layout": self, "use_cache": False}, places)
+
+
+def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """For one token per row. Heads that share keys go in as several queries, so that the cache is not copied out."""
+    grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[3])
+    return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(query.shape)
 
 
 def _passes(lengths: list[int], limit: int) -> list[list[tuple[int, int, int]]]:

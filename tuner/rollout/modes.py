@@ -13,6 +13,7 @@ from tuner.distributed import signals, world
 from tuner.distributed.dealing import cut, deal
 from tuner.models.roles import FILLER, Role
 from tuner.recipe.schema import Rollout
+from tuner.rollout import replay
 from tuner.rollout.decoders import Decoder, PaddedDecoder, UnpaddedDecoder
 from tuner.rollout.sampler import Request, Response, sample
 from tuner.rollout.split_copy import SplitCopy
@@ -28,6 +29,7 @@ class Gathered:
     """Every rank holds the whole model for the length of a rollout, and samples its own share at its own pace."""
 
     team = 1  # ranks that sample the same rows together
+    holds_weights = True  # at the same addresses throughout a rollout
 
     def __init__(self, policy: Role, settings: Rollout, chat: Chat) -> None:
         self.policy, self.settings, self.chat = policy, settings, chat
@@ -52,9 +54,10 @@ class Gathered:
 
     def decoder(self) -> Decoder:
         backbone = self.policy.backbone
-        if backbone.unpadded:
-            return UnpaddedDecoder(self._forward, self.settings.max_new_tokens)
-        return PaddedDecoder(self._forward, backbone.model.config)
+        if not backbone.unpadded:
+            return PaddedDecoder(self._forward, backbone.model.config)
+        replays = self.settings.cuda_graphs and self.holds_weights and replay.is_available()
+        return (replay.ReplayingDecoder if replays else UnpaddedDecoder)(self._forward, self.settings.max_new_tokens)
 
     @contextmanager
     def weights_ready(self) -> Iterator[None]:
@@ -70,6 +73,8 @@ class Gathered:
 
 class Sharded(Gathered):
     """The weights stay in their shards, and every token gathers each layer in turn. All ranks must keep in step."""
+
+    holds_weights = False
 
     @contextmanager
     def weights_ready(self) -> Iterator[None]:

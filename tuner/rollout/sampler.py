@@ -42,6 +42,7 @@ def stream(decoder: Decoder, requests: list[Request], settings: Rollout, chat: C
         decoder.keep(rows)
         logits = logits[rows]
     active = list(range(len(requests)))
+    stop_ids = torch.tensor(chat.stop_ids, device=logits.device)
     for length in range(settings.max_new_tokens):
         choices = scaled = logits / settings.temperature
         if settings.repetition_penalty != 1:
@@ -50,7 +51,7 @@ def stream(decoder: Decoder, requests: list[Request], settings: Rollout, chat: C
         if limit := requests[0].vocabulary:
             choices = choices[:, :limit]
         if length < settings.min_new_tokens:
-            choices = choices.index_fill(-1, torch.tensor(chat.stop_ids, device=logits.device), float("-inf"))
+            choices = choices.index_fill(-1, stop_ids, float("-inf"))
         tokens = draw(restrict(choices, settings.top_k, settings.top_p), [generators[index] for index in active])
         # Not log_softmax: over a large vocabulary its sum is biased by 1e-5, which shows as KL.
         chosen = (scaled.gather(-1, tokens[:, None]).flatten() - scaled.logsumexp(dim=-1)).tolist()

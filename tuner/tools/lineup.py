@@ -32,9 +32,17 @@ RESULT, START = "result", "start"
 DEFAULT_NEW_TOKENS = 256
 
 # The keys that an override may set.
-MODEL_KEYS = ("model.name_or_path", "model.revision", "model.dtype", "model.quantize", "model.attention", "deepspeed*")
+MODEL_KEYS = (
+    "model.name_or_path",
+    "model.revision",
+    "model.dtype",
+    "model.quantize",
+    "model.attention",
+    "model.liger",
+    "deepspeed*",
+)
 ROW_KEYS = ("data.columns*", "data.system", "data.max_*", "data.overlong", "data.bad_rows")
-LAYOUT_KEYS = ("rollout.mode", "rollout.tensor_parallel_size", "rollout.micro_batch_size")
+LAYOUT_KEYS = ("rollout.mode", "rollout.tensor_parallel_size", "rollout.micro_batch_size", "rollout.cuda_graphs")
 
 
 @dataclass(frozen=True)

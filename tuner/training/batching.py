@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuner.data.examples import Tokens
 from tuner.distributed import world
-from tuner.distributed.dealing import cut, deal
+from tuner.distributed.dealing import cut, deal, even_out
 from tuner.recipe.schema import Train
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class Pass:
 @dataclass(frozen=True)
 class Batcher:
     train: Train
+    unpadded: bool = False
 
     def passes(self, rows: Rows, kinship: Sequence[Hashable] | None = None) -> Iterator[Pass]:
         """This rank's passes. Rows of equal `kinship` are kept together, so that they can share their prompt."""
@@ -47,6 +48,9 @@ class Batcher:
         limits = self.train.micro_batch_size, self.train.micro_batch_tokens
         batches = [cut(share, sizes, *limits) for share in deal(sizes, world.size(), kinship)]
         mine = batches[world.rank()]
+        unrelated = kinship is None or len(set(kinship)) == len(kinship)
+        if self.unpadded and unrelated and mine and not self.train.micro_batch_tokens:
+            mine = even_out(mine, sizes)
         for number in range(max(map(len, batches))):
             indices = mine[number] if number < len(mine) else [sizes.index(min(sizes))]
             yield Pass(indices, [sequence for index in indices for sequence in rows[index]], float(number < len(mine)))

@@ -40,8 +40,8 @@ class Stage(ABC):
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self.recipe = setting, setting.recipe
-        self.batcher = Batcher(self.recipe.train)
         self.policy = setting.models["policy"]
+        self.batcher = Batcher(self.recipe.train, self.policy.backbone.unpadded)
         self.average: MovingAverage | None = None
         self.samples: list[dict[str, Any]] = []  # what the last step or evaluation wrote, in RL
         self._losses_are_finite: Tensor | bool = True

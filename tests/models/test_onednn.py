@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from tests import tiny
+from tuner.jobs.pipeline import train
+from tuner.models import onednn
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch with oneDNN")
+
+
+@pytest.mark.parametrize(("stage", "family", "lora"), [("sft", "qwen2", None), ("grpo", "opt", {"r": 2})])
+def test_onednn_changes_no_number(kit, tmp_path, monkeypatch, stage, family, lora):
+    model = tiny.write_model(tmp_path / "model", family)
+    changes = {"lora": lora} | ({"reward.model": kit.reward, "grpo.group_size": 2} if stage == "grpo" else {})
+    train(tiny.pipeline(stage, tmp_path / "plain", model, kit.data, changes))
+    calls, product = [], onednn.onednn_linear
+    monkeypatch.setattr(onednn, "onednn_linear", lambda *given: calls.append(1) or product(*given))
+    monkeypatch.setattr(onednn, "helps", lambda: True)
+    monkeypatch.setattr(onednn, "LEAST_WEIGHTS", 0)
+    train(tiny.pipeline(stage, tmp_path / "onednn", model, kit.data, changes))
+    assert calls
+    tiny.assert_same_run(tmp_path / "onednn", tmp_path / "plain")

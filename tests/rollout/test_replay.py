@@ -1,0 +1,104 @@
+"""Decoding from a recording. Without a GPU, a tape of torch's operations stands in for the CUDA graph."""
+
+import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests import tiny
+from tests.families import FAMILIES
+from tuner.jobs.pipeline import train
+from tuner.models.roles import Ensemble
+from tuner.recipe.schema import Rollout
+from tuner.rollout import replay
+from tuner.rollout.modes import Gathered, Sharded
+from tuner.rollout.sampler import Request
+
+PROMPTS = [[256, 5, 9, 11, 3, 8, 20, 30, 31], [256, 7], [256, 40, 41, 42], [256, 7], [256, 8, 8]]
+REQUESTS = [Request(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
+SETTINGS = {"max_new_tokens": 12, "stop": list("aeiouAEIOU0123456789!?.,")}
+HOST = {"_local_scalar_dense", "is_nonzero", "nonzero", "lift_fresh", "equal"}
+
+
+class Tape(TorchDispatchMode):
+    """Like a graph, it repeats the same operations on the same memory, and runs none of the model's Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.waits = [], False
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **(kwargs or {}))
+        self.waits |= function.overloadpacket.__name__ in HOST
+        self.calls += [] if function.is_view else [(function, args, kwargs or {}, output)]
+        return output
+
+    def play(self):
+        for function, args, kwargs, output in self.calls:
+            for old, new in zip(tree_leaves(output), tree_leaves(function(*args, **kwargs)), strict=True):
+                old.copy_(new)
+
+
+def record_on_tape(run):
+    with Tape() as tape:
+        output = run()
+    return None if tape.waits else lambda: tape.play() or output
+
+
+@pytest.fixture(params=["tape", pytest.param("gpu", marks=tiny.needs_gpu)])
+def recordings(request, monkeypatch):
+    """For each attempt to record, whether it worked."""
+    record, made = replay.record, []
+    if request.param == "gpu":
+        monkeypatch.delenv("TUNER_DEVICE")
+    else:
+        record = record_on_tape
+        monkeypatch.setattr(replay, "is_available", lambda: True)
+
+    def counted(run):
+        made.append((recording := record(run)) is not None)
+        return recording
+
+    monkeypatch.setattr(replay, "STRETCH", 5)
+    monkeypatch.setattr(replay, "record", counted)
+    return made
+
+
+def generate(model, data, mode=Gathered, **settings):
+    job = tiny.job_of(tiny.pipeline("sft", "unused", model, data, {"model.dtype": "fp32"}))
+    return mode(Ensemble(job.cast, job.recipe)["policy"], Rollout(**SETTINGS | settings), job.chat).generate(REQUESTS)
+
+
+def assert_same(responses, expected):
+    assert [one.ids for one in responses] == [one.ids for one in expected]
+    for one, other in zip(responses, expected, strict=True):
+        assert one.log_probs == pytest.approx(other.log_probs, abs=1e-5)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "falcon"])
+def test_replaying_changes_no_token(kit, tmp_path, recordings, family):
+    model = tiny.write_model(tmp_path, family, **({"sliding_window": 4} if family == "mistral" else {}))
+    expected = generate(model, kit.data, cuda_graphs=False)
+    assert not recordings
+    assert len({len(one.ids) for one in expected}) > 1, "rows finish in the middle of a stretch"
+    assert_same(generate(model, kit.data), expected)
+    assert len(recordings) > 1
+    assert all(recordings) or family == "mixtral"  # whose experts wait for the host in some dtypes
+
+
+def test_a_pass_that_waits_for_the_host_runs_without_a_recording(kit, tmp_path, recordings):
+    model = tiny.write_model(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    assert_same(generate(model, kit.data), generate(model, kit.data, cuda_graphs=False))
+    assert recordings == [False]
+
+
+def test_weights_that_are_gathered_for_each_token_are_not_recorded(kit, recordings):
+    assert generate(kit.model, kit.data, Sharded)
+    assert not recordings
+
+
+def test_ppo_with_replayed_rollouts_equals_ppo_without(kit, tmp_path, recordings):
+    for on in (True, False):
+        changes = {"rollout.cuda_graphs": on, "model.dtype": "fp32", "launch.nproc": 1}
+        train(kit.pipeline("ppo", tmp_path / str(on), changes))
+    assert recordings and all(recordings)
+    tiny.assert_same_run(tmp_path / "True", tmp_path / "False")

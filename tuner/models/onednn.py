@@ -1,0 +1,53 @@
+"""fp32 products through oneDNN on AMD CPUs, for which torch's default, MKL, has slower kernels."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuner.distributed import shards, world
+from tuner.models.internals import onednn_linear
+
+LEAST_WEIGHTS = 2**18  # a smaller layer gains nothing
+
+
+def helps() -> bool:
+    """`torch.backends.mkldnn.enabled = False` turns it off."""
+    backends = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return bool(backends and torch.backends.mkldnn.enabled and is_amd and not world.on_gpu())
+
+
+def take_over(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and suits(module):
+            module.forward = MethodType(linear, module)  # type: ignore[method-assign]
+
+
+def suits(layer: nn.Linear) -> bool:
+    return layer.weight.dtype == torch.float32 and shards.shape(layer.weight).numel() >= LEAST_WEIGHTS
+
+
+def linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return _Linear.apply(inputs, layer.weight, layer.bias)
+
+
+class _Linear(torch.autograd.Function):
+    """It saves the parameter itself and no view of it, so that ZeRO-3 can release the weight until the backward."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            onednn_linear(gradient, weight.T, None) if for_inputs else None,
+            rows.T @ inputs.flatten(0, -2) if for_weight else None,
+            rows.sum(dim=0) if for_bias else None,
+        )
