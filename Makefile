@@ -1,12 +1,12 @@
-# Each target sets up .venv by itself. Only that needs the network, and `make demo` for its model.
+# Each target sets up .venv by itself. Only that needs the network, and `make demo` and `make bench` for their model.
 
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-EXTRAS = $(shell $(PYTHON) -c 'import tomllib; \
-	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"], sep=",")')
+# Every extra but liger, which is for GPUs.
+EXTRAS := dev,qlora,tensorboard,wandb,mlflow
 
-.PHONY: test lint demo lock
+.PHONY: test lint demo bench lock
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
@@ -20,6 +20,14 @@ lint: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/tuner train quickstart --overwrite
 	$(BIN)/tuner generate runs/quickstart recipes/data/pirate_questions.jsonl --compare
+
+# For example: make bench ARGS='--device cuda --model Qwen/Qwen2.5-1.5B-Instruct'
+bench: .venv/trl-ppo
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+.venv/trl-ppo: benchmarks/speed/requirements-trl-ppo.txt | $(INSTALLED)
+	$(BIN)/pip install --upgrade --no-deps --target $@ --requirement $<
+	touch $@
 
 # Record what .venv holds as the tested set. A local version such as +cpu names one machine's build, so it is cut.
 lock:

@@ -1,0 +1,105 @@
+"""Time tuner and TRL in turn on the same work, and print the tables of docs/speed.md. Run it through `make bench`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+import transformers
+
+from benchmarks.speed import machine
+from benchmarks.speed.contests import Bench, run_contest
+from benchmarks.speed.shares import held_share
+from benchmarks.speed.side import DTYPES
+from benchmarks.speed.workloads import WORKLOADS
+
+PARTS = [*WORKLOADS, "shares", "commands"]
+PHASES = ("rollout", "scoring", "update")
+COMMANDS = ("--help", "validate llama70b_ppo_lora", "ds-config --stage 3")
+
+
+def table(header, rows):
+    print()
+    show([header, ["-"] * len(header), *rows])
+
+
+def show(rows):
+    print(*("| " + " | ".join(cells) + " |" for cells in rows), sep="\n", flush=True)
+
+
+def spread(values, digits):
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def contest_row(name, result, ours):
+    """Both sides have the same rows in a step, so each step gives a ratio."""
+    ratios = [theirs / own for theirs, own in zip(result.seconds, ours.seconds, strict=True)]
+    samples = WORKLOADS[name].stage in ("ppo", "grpo")
+    return [
+        *(name, result.side, spread(result.seconds, 2)),
+        " / ".join(f"{result.phase(phase):.1f}" for phase in PHASES) if samples else "",
+        *(f"{result.tokens_per_second:,.0f}", f"{result.peak_mib:,.0f}"),
+        "" if result is ours else spread(ratios, 2),
+    ]
+
+
+def show_contests(names, bench):
+    header = ["Workload", "Trainer", "Step, s", "Rollout / scoring / update, s", "Tokens/s", "Peak, MiB", "Speed-up"]
+    table(header, [])
+    contests, peak = {}, 0.0
+    for name in names:
+        contests[name] = results = run_contest(name, bench)
+        show([contest_row(name, result, results[0]) for result in results])
+        peak = max(peak, machine.matmul_peak(bench))
+    if ppo := [name for name in names if WORKLOADS[name].stage == "ppo"]:
+        rates = {name: machine.ppo_flops_per_second(bench.model, contests[name][0].steps) for name in ppo}
+        rows = [[name, f"{rate / 1e9:,.0f}", f"{rate / peak:.0%}"] for name, rate in rates.items()]
+        table(["PPO step", "GFLOP/s", f"Share of the peak, {peak / 1e9:,.0f} GFLOP/s"], rows)
+
+
+def time_command(arguments):
+    start = time.perf_counter()
+    subprocess.run([Path(sys.executable).with_name("tuner"), *arguments.split()], capture_output=True, check=True)
+    return time.perf_counter() - start
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one with q_proj and v_proj")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: fp32 on the CPU, bf16 on a GPU")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    sizes = {"nargs": "+", "type": int, "choices": (1, 2, 4, 8, 16), "default": [16]}
+    parser.add_argument("--rollout-batch", help="settings of TRL's PPO to try, all in memory at once", **sizes)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    given = parser.parse_args()
+    if given.steps < 1 or given.threads < 1:
+        parser.error("--steps and --threads must be at least 1")
+    if given.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    model = str(Path(given.model).resolve()) if Path(given.model).exists() else given.model
+    dtype = given.dtype or ("bf16" if given.device == "cuda" else "fp32")
+    return Bench(model, given.device, dtype, given.threads, given.steps + 1, tuple(given.rollout_batch)), given.only
+
+
+def main():
+    bench, parts = parse()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print(f"{bench.model}, {bench.dtype}, torch {torch.__version__}, {machine.describe(bench)}")
+    if names := [name for name in WORKLOADS if name in parts]:
+        show_contests(names, bench)
+    if "shares" in parts:
+        table(["ZeRO-3 ranks", "Weights held"], [[str(ranks), f"{held_share(bench, ranks):.1%}"] for ranks in (2, 4)])
+    if "commands" in parts:
+        rows = [[f"`tuner {line}`", spread([time_command(line) for _ in range(9)], 2)] for line in COMMANDS]
+        table(["Command", "Seconds"], rows)
+
+
+if __name__ == "__main__":
+    main()

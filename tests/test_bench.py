@@ -1,0 +1,35 @@
+"""That the speed benchmark runs, and refuses unequal work. No time is asserted."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.speed.contests import Bench, Result, find_problems, run_contest
+from tests import tiny
+
+SOUND = Result("one", [{"tokens": {"given": 1024, "sampled": 512}}], peak_mib=1, first_loss=2.0, learnt=True)
+
+
+def test_tuner_and_trl_take_turns_on_the_same_rows(tmp_path):
+    model = tiny.write_model(tmp_path, max_position_embeddings=512)
+    ours, *peers = run_contest("sft", Bench(model, "cpu", "fp32", threads=1, steps=2))
+    assert peers and len(ours.steps) == 1
+    for peer in peers:
+        assert peer.first_loss == pytest.approx(ours.first_loss, abs=1e-4)
+        assert peer.steps[0]["tokens"]["given"] == ours.steps[0]["tokens"]["given"] > 16 * 24
+
+
+@pytest.mark.parametrize(
+    ("workload", "change", "words"),
+    [
+        ("uniform", {"learnt": False}, "untrained"),
+        ("uniform", {"steps": [{"tokens": {"given": 1000, "sampled": 512}}]}, "read"),
+        ("uniform", {"steps": [{"tokens": {"given": 1024, "sampled": 500}}]}, "stopped early"),
+        ("ragged", {"steps": [{"tokens": {"given": 1024, "sampled": 200}}]}, "sampled"),
+        ("sft", {"first_loss": 2.1}, "first loss"),
+    ],
+)
+def test_unequal_work_does_not_count(workload, change, words):
+    assert find_problems(workload, [SOUND, SOUND]) == []
+    (problem,) = find_problems(workload, [SOUND, replace(SOUND, **change)])
+    assert words in problem
