@@ -8,7 +8,7 @@ from importlib import metadata
 from tuner import __version__
 
 _PACKAGES = ("torch", "deepspeed", "transformers", "peft", "trl", "datasets", "accelerate", "huggingface-hub")
-_OPTIONAL = ("bitsandbytes", "flash-attn", "liger-kernel", "tensorboard", "wandb", "mlflow")
+_OPTIONAL = ("bitsandbytes", "flash-attn", "liger-kernel", "tensorboard", "wandb", "mlflow", "mlflow-skinny")
 # Named one by one, so that a token never ends up in a bug report.
 _VARIABLES = ("TUNER_DEVICE", "TUNER_CACHE", "CUDA_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_OFFLINE", "OMP_NUM_THREADS")
 
