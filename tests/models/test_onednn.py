@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -20,3 +24,19 @@ def test_onednn_changes_no_number(kit, tmp_path, monkeypatch, stage, family, lor
     train(tiny.pipeline(stage, tmp_path / "onednn", model, kit.data, changes))
     assert calls
     tiny.assert_same_run(tmp_path / "onednn", tmp_path / "plain")
+
+
+MANY_SHAPES = """
+import psutil, torch
+from tuner.models import onednn
+layer, rows = torch.nn.Linear(512, 512), torch.randn(400, 512)
+onednn.take_over(layer)
+sizes = [layer(rows[:count]).numel() and psutil.Process().memory_info().rss for count in range(400, 0, -1)]
+print((sizes[-1] - sizes[50]) / 2**20)
+"""
+
+
+def test_memory_does_not_grow_with_the_number_of_shapes():
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    growth = subprocess.check_output([sys.executable, "-c", MANY_SHAPES], env=environment, timeout=120)
+    assert float(growth) < 30

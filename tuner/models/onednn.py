@@ -1,5 +1,6 @@
 """fp32 products through oneDNN on AMD CPUs, for which torch's default, MKL, has slower kernels."""
 
+import os
 from types import MethodType
 from typing import Any
 
@@ -20,6 +21,9 @@ def helps() -> bool:
 
 
 def take_over(model: nn.Module) -> None:
+    # Nearly every pass has a new shape. torch and oneDNN each keep 1,024 compiled ones, which fills a gigabyte.
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "32")
     for module in model.modules():
         if type(module) is nn.Linear and suits(module):
             module.forward = MethodType(linear, module)  # type: ignore[method-assign]
