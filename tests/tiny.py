@@ -146,6 +146,12 @@ def job_of(pipeline):
     return make_job("test", recipe_of(pipeline), Layout(world.size()))
 
 
+def held(module):
+    """The share of a module's weights that this rank holds right now."""
+    parameters = list(module.parameters())
+    return sum(p.numel() + p.ds_tensor.numel() for p in parameters) / sum(p.ds_numel for p in parameters)
+
+
 def weights(folder, pattern="*.safetensors"):
     return {name: value for path in sorted(Path(folder).glob(pattern)) for name, value in load_file(path).items()}
 

@@ -50,12 +50,14 @@ def contest_row(name, result, ours):
 def show_contests(names, bench):
     header = ["Workload", "Trainer", "Step, s", "Rollout / scoring / update, s", "Tokens/s", "Peak, MiB", "Speed-up"]
     table(header, [])
+    ppo = [name for name in names if WORKLOADS[name].stage == "ppo"]
     contests, peak = {}, 0.0
     for name in names:
         contests[name] = results = run_contest(name, bench)
         show([contest_row(name, result, results[0]) for result in results])
-        peak = max(peak, machine.matmul_peak(bench))
-    if ppo := [name for name in names if WORKLOADS[name].stage == "ppo"]:
+        if ppo:
+            peak = max(peak, machine.matmul_peak(bench))
+    if ppo:
         rates = {name: machine.ppo_flops_per_second(bench.model, contests[name][0].steps) for name in ppo}
         rows = [[name, f"{rate / 1e9:,.0f}", f"{rate / peak:.0%}"] for name, rate in rates.items()]
         table(["PPO step", "GFLOP/s", f"Share of the peak, {peak / 1e9:,.0f} GFLOP/s"], rows)

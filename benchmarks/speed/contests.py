@@ -12,12 +12,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoTokenizer
 
 from benchmarks.speed.side import Order
 from benchmarks.speed.workloads import LORA, ROWS, WORKLOADS, make_rows
+from tests import tiny
 from tuner.models import onednn
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +31,10 @@ class Bench:
     threads: int
     steps: int  # the first is a warm-up
     rollout_batches: tuple[int, ...] = (ROWS,)  # the settings of TRL's PPO to try
+
+    @property
+    def uses_onednn(self):
+        return self.device == "cpu" and self.dtype == "fp32" and onednn.helps()
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def entrants(stage, bench, scratch):
         ]
     own = {"reward.model": write_reward(Path(scratch, "reward"), bench.model)}
     sides = [("tuner", "", own)]
-    if bench.device == "cpu" and bench.dtype == "fp32" and onednn.helps():  # a gain that GPUs do not have
+    if bench.uses_onednn:  # a gain that GPUs do not have
         sides.append(("tuner", "without oneDNN", own | {"onednn": False}))
     sizes = bench.rollout_batches
     return sides + [("trl", f"rollout batch {size}", {"local_rollout_forward_batch_size": size}) for size in sizes]
@@ -137,15 +140,7 @@ class Side:
 
 
 def write_reward(folder, model):
-    """An adapter with a score head. Its B matrices are not zero, so that it is another model than the base."""
-    torch.manual_seed(0)
-    config = LoraConfig(task_type="SEQ_CLS", r=LORA["r"], target_modules=LORA["target_modules"])
-    scorer = get_peft_model(AutoModelForSequenceClassification.from_pretrained(model, num_labels=1), config)
-    for name, parameter in scorer.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.01)
-    scorer.save_pretrained(folder)
-    return str(folder)
+    return tiny.write_adapter(folder, model, scorer=True, r=LORA["r"], target_modules=LORA["target_modules"])
 
 
 def find_problems(name, results):

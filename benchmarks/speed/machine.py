@@ -10,7 +10,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.speed.side import DTYPES, Stopwatch
-from tuner.models import onednn
 from tuner.models.internals import onednn_linear
 
 
@@ -27,7 +26,7 @@ def matmul_peak(bench):
     torch.set_num_threads(bench.threads)
     watch, best = Stopwatch(bench.device), 0.0
     products = [torch.nn.functional.linear]
-    if bench.device == "cpu" and bench.dtype == "fp32" and onednn.helps():
+    if bench.uses_onednn:
         products.append(onednn_linear)
     for product, size in itertools.product(products, (4096, 8192) if bench.device == "cuda" else (1024, 2048)):
         matrix = torch.randn(size, size, dtype=DTYPES[bench.dtype], device=bench.device)

@@ -12,9 +12,9 @@ from benchmarks.speed.contests import write_reward
 from benchmarks.speed.side import Order
 from benchmarks.speed.tuner_side import recipe_for
 from benchmarks.speed.workloads import WORKLOADS, make_rows
+from tests import tiny
 from tuner.distributed import launch, world
 from tuner.distributed.nodes import Layout
-from tuner.jobs.job import make_job
 from tuner.jobs.worker import loaded
 from tuner.recipe.loading import from_data
 from tuner.runs.logs import without_logs
@@ -32,11 +32,7 @@ def held_share(bench, ranks):
 
 
 def _step_and_count(recipe):
-    job = make_job("shares", next(iter(from_data(recipe).stages.values())), Layout(world.size()))
+    job = tiny.job_of(from_data(recipe))
     with without_logs(), loaded(job) as stage:
         stage.train_step(1, [job.data.train[index] for index in range(world.size())])
-        parameters = [
-            parameter for engine in stage.setting.models.engines() for parameter in engine.module.parameters()
-        ]
-        held = sum(parameter.numel() + parameter.ds_tensor.numel() for parameter in parameters)
-        return max(world.gather(held / sum(parameter.ds_numel for parameter in parameters)))
+        return max(world.gather(tiny.held(stage.policy.backbone)))  # all four roles are on it

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.speed.workloads import WORKLOADS
+from tuner.runs.phases import peak_memory_mib
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -88,12 +89,5 @@ def serve(run, package):
             raise SystemExit("The benchmark has ended.")
 
     watch = Stopwatch(order.device, wait_for_turn)
-    result = run(order, watch) | {"steps": watch.steps, "peak_mib": _peak_mib(order.device)}
+    result = run(order, watch) | {"steps": watch.steps, "peak_mib": peak_memory_mib()}
     Path(order.folder, "result.json").write_text(json.dumps(result | {"version": version(package)}))
-
-
-def _peak_mib(device):
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated() / 2**20
-    lines = Path("/proc/self/status").read_text().splitlines()  # getrusage would count the parent's peak too
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 2**10

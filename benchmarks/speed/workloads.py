@@ -1,4 +1,4 @@
-"""What both sides train on. This file and `trl_side.py` also run in the older TRL's environment, without tuner."""
+"""What both sides train on."""
 
 import random
 from dataclasses import dataclass

@@ -54,12 +54,6 @@ def snapshot(role, trained):
     return {name: shards.read(value) for name, value in named if value.requires_grad == trained}
 
 
-def held(module):
-    """The share of a module's weights that this rank holds right now."""
-    parameters = list(module.parameters())
-    return sum(p.numel() + p.ds_tensor.numel() for p in parameters) / sum(p.ds_numel for p in parameters)
-
-
 def rows_of(stage):
     return [stage.setting.data.train[index] for index in range(4)]
 
@@ -85,7 +79,7 @@ def weights_load_into_shards_a_layer_at_a_time_and_match_the_file(kit, folder):
     torch.testing.assert_close(snapshot(policy, trained=True), stock.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(dict(policy.backbone.model.named_buffers()), dict(stock.named_buffers()), atol=0, rtol=0)
     assert 0 < max(sizes) < 0.3 * stock.num_parameters()
-    assert held(policy.backbone) == pytest.approx(0.5, rel=0.1)
+    assert tiny.held(policy.backbone) == pytest.approx(0.5, rel=0.1)
 
 
 @check
@@ -118,9 +112,9 @@ def frozen_model_is_sharded_without_an_optimizer_and_gives_stock_outputs(kit, fo
     with torch.no_grad():
         torch.testing.assert_close(reference.log_probs(sequences), tiny.stock_outputs(tiny.stock(kit.model), sequences))
     reference.engine.settle()
-    assert reference.engine.adam is None and held(reference.backbone) == pytest.approx(0.5, rel=0.1)
+    assert reference.engine.adam is None and tiny.held(reference.backbone) == pytest.approx(0.5, rel=0.1)
     models.release("reference")
-    assert held(reference.backbone) == 0
+    assert tiny.held(reference.backbone) == 0
 
 
 @check
@@ -131,7 +125,7 @@ def gathered_rollouts_gather_once_and_sharded_ones_never_hold_the_model(kit, fol
             generator = make_generator(policy, Rollout(mode=mode, max_new_tokens=length, top_k=1), stage.setting.chat)
             if mode == "sharded":
                 policy.backbone.layers()[-1].register_forward_pre_hook(
-                    lambda *_: shares.append(held(policy.backbone) - 0.5)
+                    lambda *_: shares.append(tiny.held(policy.backbone) - 0.5)
                 )
             with counted_gathers() as calls:
                 tokens[mode, length] = [response.ids for response in generator.generate(REQUESTS)]
