@@ -166,7 +166,7 @@ def assert_same_run(folder, oracle, tolerance=1e-4):
     for read in (steps, evaluations, samples):
         assert len(read(folder)) == len(read(oracle))
         for row, expected in zip(read(folder), read(oracle), strict=True):
-            for key in (row.keys() | expected.keys()) - {"seconds", "peak_memory_mib"}:
+            for key in (row.keys() | expected.keys()) - {"seconds", "peak_memory_mib", "origin"}:
                 # A ratio without a lower bound: at -50, fp32's rounding alone reaches 1e-4.
                 relative = tolerance / 10 if key == "explained_variance" else None
                 assert row[key] == pytest.approx(expected[key], abs=tolerance, rel=relative), (key, row["step"])

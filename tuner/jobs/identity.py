@@ -21,7 +21,7 @@ _FREE = (
     *("train.eval_*", "train.keep_*", "train.report_to", "train.project", "train.run_name"),
     *("rollout.mode", "rollout.tensor_parallel_size", "rollout.cuda_graphs", "reference.precompute"),
     *("model.liger", "model.chunked_log_probs", "reward.timeout", "*.encoding"),
-    *("rollout.vllm.*", "rollout.max_sampler_kl"),
+    *("rollout.vllm.*", "rollout.max_sampler_kl", "rollout.eval_*", "reward.pass_score"),
 )
 # Keys that name inputs. Those are compared by content, so that they may move.
 _BY_CONTENT = (*MODEL_KEYS, "model.revision", "model.chat_template", "*.path")

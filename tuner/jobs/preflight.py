@@ -12,6 +12,7 @@ from tuner.errors import InputError
 from tuner.jobs import unwritten
 from tuner.jobs.job import Job, make_job
 from tuner.models import liger, stored
+from tuner.objectives.evaluation import reported_ks
 from tuner.planning.choices import rollout_problems
 from tuner.planning.disk import checkpoint_bytes, result_bytes
 from tuner.recipe import checks
@@ -75,6 +76,8 @@ def _option_problems(job: Job) -> list[str]:
     stage, functions = stage_class(recipe.stage), [function.short_name for function in recipe.reward.functions]
     shared = [*stage.metrics, *(f"score/{name}" for name in functions)]
     metrics = [*(f"eval_{name}" for name in shared), *shared, *stage.step_metrics]
+    if (samples := recipe.rollout.eval_samples) > 1:
+        metrics += [f"eval_pass@{k}" for k in reported_ks(samples)]
     if train.keep_best and train.keep_best not in metrics:
         problems.append(
             f"train.keep_best: {recipe.kind.name} has no metric {train.keep_best!r}. Try {', '.join(metrics)}."

@@ -70,7 +70,7 @@ def without(pipeline: Pipeline, stage: str, keys: Collection[str]) -> Recipe:
             recipe.lora = (recipe.lora or Lora()).model_copy(update={"new_adapter": False})
     reward = expected(pipeline, stage, "reward.model") if "reward.model" in keys else None
     if "reward.model" in keys:
-        recipe.reward = Reward(functions=recipe.reward.functions, timeout=recipe.reward.timeout)
+        recipe.reward = Reward(**recipe.reward.model_dump(include={"functions", "timeout", "pass_score"}))
     reward_is_apart = reward and not (reward.lora and reward.base == pipeline.stages[stage].model.name_or_path)
     if "critic.model" in keys or reward_is_apart:  # these are for a critic with a base of its own
         recipe.critic.deepspeed = recipe.critic.dtype = None

@@ -68,7 +68,7 @@ class Setup:
     @property
     def eval_rows(self) -> int:
         if self.data:
-            return len(self.data.eval or ())
+            return len(self.data.eval or ()) * self.recipe.rollout.eval_samples
         return 2**30 if self.recipe.data.eval else 0
 
     @property

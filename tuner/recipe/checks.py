@@ -81,6 +81,7 @@ def _conditions(recipe: Recipe) -> list[tuple[Any, str, str]]:
         (not kind.reads("grpo") or recipe.grpo.kl_coef, reference_keys, "has no effect while grpo.kl_coef is 0"),
         (not recipe.is_rl, "reference.precompute", "is only for dpo and kto: RL's responses are not known beforehand"),
         (recipe.reward.model, reward_keys, "needs reward.model"),
+        (rollout.eval_samples > 1, "reward.pass_score", "needs rollout.eval_samples above 1"),
         (recipe.reward.functions, "reward.timeout", "needs reward.functions"),
         (rollout.mode in ("auto", "tensor_parallel", "vllm"), "rollout.tensor_parallel_size", in_this_mode),
         (rollout.mode == "vllm", "rollout.vllm", "needs rollout.mode: vllm"),

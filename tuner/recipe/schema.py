@@ -269,6 +269,7 @@ class Reward(Section):
     functions: Annotated[list[Annotated[RewardFunction, _shorthand("name")]], BeforeValidator(_listed)] = key(
         [], "Python functions, called as TRL calls them."
     )
+    pass_score: float = key(1.0, "The score from which a response passes, for pass@k.")
     timeout: float | None = key(None, "Seconds that one call of a function may take. Default: `launch.timeout`.", gt=0)
     dtype: DType | None = key(None, "Another precision than the policy's gives it a copy of its own.")
     deepspeed: DeepSpeed | None = key(None, "Gives the model a copy of its own, with this layout.")
@@ -324,6 +325,8 @@ class Rollout(Section):
     top_p: float = key(1.0, "Sample from the likeliest tokens that add up to this.", gt=0, le=1)
     top_k: int = key(0, "Sample from this many tokens; 0 is all, 1 is greedy.", ge=0)
     repetition_penalty: float = key(1.0, "Above 1, tokens already seen become less likely.", gt=0)
+    eval_samples: int = key(1, "Responses per prompt in an evaluation. Above 1, it also gives pass@k.", ge=1)
+    eval_temperature: float | None = key(None, "For an evaluation's sampling. Default: `temperature`.", gt=0)
     mode: RolloutMode = key("auto", "What samples. `auto` takes the fastest that fits, but never `vllm`.")
     tensor_parallel_size: int | None = key(None, "GPUs that share one generation copy, or one vLLM server.", ge=1)
     micro_batch_size: CountOrAuto | None = key(

@@ -27,8 +27,9 @@ def vllm_problems(recipe: Recipe) -> Iterator[Problem]:
         return
     if recipe.model.quantize:
         yield Problem("model.quantize", "vLLM would hold other weights than this 4-bit base. Use rollout.mode: auto.")
-    if not 0.01 <= rollout.temperature <= 2:
-        yield Problem("rollout.temperature", f"must be from 0.01 to 2 for vLLM, not {rollout.temperature:g}")
+    for name in ("temperature", "eval_temperature"):
+        if not 0.01 <= (temperature := getattr(rollout, name) or 1) <= 2:
+            yield Problem(f"rollout.{name}", f"must be from 0.01 to 2 for vLLM, not {temperature:g}")
     hosts = {urlsplit(url).hostname for url in vllm.url or []}
     if hosts - {"localhost", "127.0.0.1", "::1"} and not vllm.weights_dir:
         yield Problem("rollout.vllm.weights_dir", "is required for another host's server: a folder that both see")

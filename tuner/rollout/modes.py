@@ -25,8 +25,7 @@ STOP_POLL_TOKENS = 128  # how often a tensor-parallel group asks whether one of 
 class Generator(Protocol):
     """What a stage samples from. All ranks call each method together."""
 
-    @property
-    def log_prob_temperature(self) -> float:
+    def log_prob_temperature(self, temperature: float) -> float:
         """The temperature of its responses' log-probs: that of sampling or, if it cannot give those, 1."""
 
     def update_weights(self) -> None:
@@ -61,7 +60,10 @@ class Gathered:
 
     def __init__(self, policy: Role, settings: Rollout, chat: Chat) -> None:
         self.policy, self.settings, self.chat = policy, settings, chat
-        self.recorder, self.log_prob_temperature = cuda_graphs.Recorder(), settings.temperature
+        self.recorder = cuda_graphs.Recorder()
+
+    def log_prob_temperature(self, temperature: float) -> float:
+        return temperature
 
     def update_weights(self) -> None:
         """It samples from the policy's own."""

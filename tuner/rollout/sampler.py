@@ -22,14 +22,20 @@ class Request:
     prompt: list[int]
     seed: int
     vocabulary: int | None = None  # draw only ids below this; equal for all requests of a batch
+    temperature: float | None = None  # in place of the settings'; likewise
 
 
 def requests_for(
-    prompts: Sequence[list[int]], seed: int, vocabulary: int | None, step: int = 0, per_prompt: int = 1
+    prompts: Sequence[list[int]],
+    seed: int,
+    vocabulary: int | None,
+    step: int = 0,
+    per_prompt: int = 1,
+    temperature: float | None = None,
 ) -> list[Request]:
     """Each response has a random stream of its own. Step 0 has those of an evaluation."""
     return [
-        Request(prompt, derive(seed, step, row, member), vocabulary)
+        Request(prompt, derive(seed, step, row, member), vocabulary, temperature)
         for row, prompt in enumerate(prompts)
         for member in range(per_prompt)
     ]
@@ -88,6 +94,7 @@ class _Chooser:
 
     def __init__(self, requests: list[Request], settings: Rollout, chat: Chat, vocabulary: int) -> None:
         self._settings, self._limit = settings, requests[0].vocabulary
+        self._temperature = requests[0].temperature or settings.temperature
         self._noise = noise_for([request.seed for request in requests])
         self._stop_ids = world.tensor(chat.stop_ids)
         self._seen: Tensor | None = None  # [rows, vocabulary]
@@ -99,9 +106,9 @@ class _Chooser:
     def choose(self, logits: Tensor, may_stop: bool) -> tuple[Tensor, Tensor]:
         """From logits [rows, vocabulary], return a token and its log-prob: each [rows]."""
         settings = self._settings
-        choices = scaled = logits / settings.temperature
+        choices = scaled = logits / self._temperature
         if self._seen is not None:
-            choices = penalise_repeats(logits, self._seen, settings.repetition_penalty) / settings.temperature
+            choices = penalise_repeats(logits, self._seen, settings.repetition_penalty) / self._temperature
         choices = choices[:, : self._limit]
         if not may_stop:
             choices = choices.index_fill(-1, self._stop_ids, float("-inf"))

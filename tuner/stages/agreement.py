@@ -45,8 +45,9 @@ def spot_check(
     if recipe.rollout.max_sampler_kl is not None:
         few = list(zip(requests, responses, strict=True))[:: max(1, len(requests) // 8)]
         sequences = [Tokens.answer(request.prompt, response.ids) for request, response in few]
+        temperature = generator.log_prob_temperature(requests[0].temperature or recipe.rollout.temperature)
         with role.evaluating():
-            own = per_token(role, Batcher(recipe.train), sequences, generator.log_prob_temperature, None)
+            own = per_token(role, Batcher(recipe.train), sequences, temperature, None)
         require_agreement(recipe, [torch.tensor(response.log_probs) for _, response in few], own, 0)
 
 

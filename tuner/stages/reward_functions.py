@@ -14,7 +14,7 @@ from typing import Any
 
 from tuner import user_code
 from tuner.data.examples import Example
-from tuner.data.rows import turn
+from tuner.data.rows import Message, turn
 from tuner.errors import InputError, StepError, Stopped
 from tuner.recipe.schema import RewardFunction
 
@@ -28,6 +28,7 @@ class Completion:
     example: Example
     ids: list[int]
     text: str
+    messages: list[Message] | None = None  # the response in its parts, with any tool turns; by default, the text
 
 
 @dataclass
@@ -144,7 +145,7 @@ def _arguments(
     lists = {name: [columns.get(name) for _, columns in examples] for name in names} | {
         "prompts": prompts,
         "completions": [
-            one.text if isinstance(prompt, str) else [turn("assistant", one.text)]
+            one.text if isinstance(prompt, str) else copy.deepcopy(one.messages or [turn("assistant", one.text)])
             for one, prompt in zip(completions, prompts, strict=True)
         ],
         "completion_ids": [list(one.ids) for one in completions],

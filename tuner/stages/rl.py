@@ -14,6 +14,7 @@ from tuner.data.examples import Example, Tokens
 from tuner.distributed import world
 from tuner.errors import StepError
 from tuner.models.roles import Role
+from tuner.objectives.evaluation import pass_at_k, reported_ks
 from tuner.objectives.policy import clipped_policy_loss, importance_weights, kl_k3, ratio
 from tuner.recipe import kinds
 from tuner.rollout.modes import open_generator
@@ -79,8 +80,12 @@ class RlStage(Stage):
         self.generator.close()
 
     def evaluate(self, rows: list[Example]) -> Metrics:
-        """One response per prompt, from the same random streams each time."""
-        return self.roll_out(0, rows, per_prompt=1)[1]
+        """The responses come from the same random streams each time."""
+        count, least = self.recipe.rollout.eval_samples, self.recipe.reward.pass_score
+        episodes, metrics = self.roll_out(0, rows, count)
+        passed = np.reshape([one.scored and one.score >= least for one in episodes], (-1, count)).sum(axis=1)
+        ks = reported_ks(count) if count > 1 else []
+        return metrics | {f"pass@{k}": fmean(pass_at_k(count, int(own), k) for own in passed) for k in ks}
 
     def roll_out(
         self, step: int, rows: list[Example], per_prompt: int, exact: bool = True
@@ -91,7 +96,8 @@ class RlStage(Stage):
         unless the recipe checks or corrects those.
         """
         prompts = [row.sequences[0].ids for row in rows]
-        requests = requests_for(prompts, self.recipe.seed, self._vocabulary, step, per_prompt)
+        temperature = (not step and self.recipe.rollout.eval_temperature) or self.recipe.rollout.temperature
+        requests = requests_for(prompts, self.recipe.seed, self._vocabulary, step, per_prompt, temperature)
         with phase("rollout"):
             responses = self.generator.generate(requests)
         episodes = [
@@ -99,7 +105,7 @@ class RlStage(Stage):
             for index, (request, response) in enumerate(zip(requests, responses, strict=True))
         ]
         with phase("scoring"):
-            self._add_log_probs(episodes, exact)
+            self._add_log_probs(episodes, exact, temperature)
             metrics = self._score(step, rows, episodes) | (self._correct(episodes) if step else {})
         if self.reference:
             metrics["kl"] = fmean(episode.log_ratios.sum().item() for episode in episodes)
@@ -165,7 +171,7 @@ class RlStage(Stage):
         completions = [Completion(rows[e.prompt_number], e.response.ids, chat.decode(e.response.ids)) for e in episodes]
         scores, metrics = self.scorer(completions, step)
         self.samples = []
-        for episode, completion, score in zip(episodes, completions, scores, strict=True):
+        for index, (episode, completion, score) in enumerate(zip(episodes, completions, scores, strict=True)):
             if score is not None and not math.isfinite(score):
                 raise StepError(
                     f"reward.model gave {score} for the row at {completion.example.origin}. Try reward.dtype=fp32."
@@ -174,24 +180,26 @@ class RlStage(Stage):
             episode.score = (score or 0.0) - (0.0 if episode.response.stopped else self.missing_stop_penalty)
             prompt = chat.decode(completion.example.sequences[0].ids)
             sample = {"prompt": prompt, "response": completion.text, "score": episode.score if episode.scored else None}
-            self.samples.append(sample | {"length": len(completion.ids), "stopped": episode.response.stopped})
+            sample |= {"length": len(completion.ids), "stopped": episode.response.stopped}
+            own = {f"score/{name}": values[index] for name, values in self.scorer.parts.items()}
+            self.samples.append(sample | own | {"origin": completion.example.origin})
         known = [episode.score for episode in episodes if episode.scored]
         unscored = {"unscored": len(episodes) - len(known)} if self.recipe.reward.functions else {}
         return {"score": fmean(known) if known else math.nan} | unscored | metrics
 
-    def _add_log_probs(self, episodes: list[Episode], exact: bool) -> None:
-        rollout, drawn_at = self.recipe.rollout, self.generator.log_prob_temperature
+    def _add_log_probs(self, episodes: list[Episode], exact: bool, temperature: float) -> None:
+        rollout, drawn_at = self.recipe.rollout, self.generator.log_prob_temperature(temperature)
         old = sampled = [episode.sampler_log_probs for episode in episodes]
         # Only in fp32 does the built-in sampler agree with a training pass.
         if (exact and self.recipe.model.dtype != "fp32") or rollout.correction or rollout.max_sampler_kl:
-            old = like = self.per_token(episodes, self.policy)
-            if drawn_at != rollout.temperature:
+            old = like = self.per_token(episodes, self.policy, temperature)
+            if drawn_at != temperature:
                 like = self.per_token(episodes, self.policy, drawn_at)
             agreement.require_agreement(self.recipe, sampled, like, self.policy.engine.steps)
             if like is not old:  # an error in a logit grows as the temperature falls
-                scale = drawn_at / rollout.temperature
+                scale = drawn_at / temperature
                 sampled = [own + scale * (theirs - ours) for own, theirs, ours in zip(old, sampled, like, strict=True)]
-        reference = self.per_token(episodes, self.reference) if self.reference else old
+        reference = self.per_token(episodes, self.reference, temperature) if self.reference else old
         for episode, *values in zip(episodes, sampled, old, reference, strict=True):
             episode.sampler_log_probs, episode.old_log_probs, episode.reference_log_probs = values
 

@@ -25,6 +25,7 @@ class Scorer:
         self._setting, self._reward = setting, setting.recipe.reward
         self._model = setting.models.get("reward")
         self._process: RewardProcess | None = None
+        self.parts: dict[str, Scores] = {}  # of the last call: each function's own scores, and the model's as `model`
 
     def __call__(self, completions: list[Completion], step: int) -> tuple[list[float | None], Metrics]:
         """Return the scores, with None for a response that nothing scored, and each part's mean by name."""
@@ -39,6 +40,7 @@ class Scorer:
             for name, _, values in parts:
                 if known := [value for value in values if value is not None]:
                     metrics[f"score/{name}"] = fmean(known)
+        self.parts = {name: values for name, _, values in parts}
         terms = [
             [weight * value for _, weight, values in parts if (value := values[row]) is not None]
             for row in range(len(completions))

@@ -59,9 +59,8 @@ class VllmGenerator:
             needs = checks.Needs(backbone.spec, served, 0, filters)
             self._is_raw = world.on_leader(lambda: checks.check_servers(vllm.url or [], needs))
 
-    @property
-    def log_prob_temperature(self) -> float:
-        return 1.0 if self._is_raw else self.settings.temperature
+    def log_prob_temperature(self, temperature: float) -> float:
+        return 1.0 if self._is_raw else temperature
 
     def update_weights(self) -> None:
         if self._revision == self.policy.engine.revision:
