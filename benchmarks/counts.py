@@ -94,7 +94,7 @@ def as_rank_zero():
 
 
 def random_base(spec, config, seed):
-    with loading.internals.loading_into_shards(config):
+    with loading.internals.loading_into_shards(config, dict):
         model = loading.AutoModelForCausalLM.from_config(
             loading._config(spec), dtype=loading.DTYPES[spec.dtype], attn_implementation=loading._attention(spec)
         )

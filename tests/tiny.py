@@ -10,7 +10,12 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 from tests.families import FAMILIES
 from tuner.distributed import world
@@ -42,9 +47,11 @@ def stock(base, adapter=None, scorer=False, **options):
     """A model as a user would load it."""
     if scorer:
         model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, **options)
-        model.config.pad_token_id = None
+        model.config.get_text_config().pad_token_id = None
     else:
-        model = AutoModelForCausalLM.from_pretrained(base, **options)
+        config = AutoConfig.from_pretrained(base)
+        is_wrapped = hasattr(config, "text_config")
+        model = (AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM).from_pretrained(base, **options)
     return (PeftModel.from_pretrained(model, str(adapter)) if adapter else model).eval()
 
 

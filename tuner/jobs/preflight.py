@@ -82,7 +82,7 @@ def _option_problems(job: Job) -> list[str]:
         problems.append(
             f"train.keep_best: {recipe.kind.name} has no metric {train.keep_best!r}. Try {', '.join(metrics)}."
         )
-    if train.router_loss_coef and not hasattr(job.placement.backbones["policy"].config, "output_router_logits"):
+    if train.router_loss_coef and not hasattr(job.placement.backbones["policy"].text, "output_router_logits"):
         problems.append("train.router_loss_coef: the model is not a mixture of experts. Remove the key.")
     if recipe.is_rl and job.schedule.critic_warmup_steps >= job.schedule.total_steps:
         console.warn("critic.warmup_steps covers the whole run, so the policy will not change.")

@@ -46,7 +46,7 @@ def _fill_context(recipe: Recipe, shapes: bool) -> None:
     scaling = model.rope_scaling or inherited
     if scaling and scaling.factor is None:
         context = unscaled_context(config, scaling.type)
-        trained_with = (inherited and inherited.factor) or config.max_position_embeddings / context
+        trained_with = (inherited and inherited.factor) or (context_length(config) or context) / context
         factor = max(math.ceil(defaults.wanted_length(recipe) / context), trained_with)
         scaling = RopeScaling(type=scaling.type, factor=factor)
     model.rope_scaling = scaling
@@ -59,7 +59,9 @@ def _continuing(lora: Lora, name: str) -> Lora:
     own = saved.shape
     if lora.rslora and not saved.config.get("use_rslora"):
         raise other_shape("rslora", True, False)
-    for key in {"r", "alpha"} & lora.model_fields_set:
+    for key in {"r", "alpha", "experts"} & lora.model_fields_set:
         if getattr(lora, key) not in (None, own[key]):
             raise other_shape(key, getattr(lora, key), own[key])
-    return Lora(**lora.model_dump() | {key: own[key] for key in own.keys() - (lora.model_fields_set - {"alpha"})})
+    return Lora(
+        **lora.model_dump() | {key: own[key] for key in own.keys() - (lora.model_fields_set - {"alpha", "experts"})}
+    )

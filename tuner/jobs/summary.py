@@ -7,6 +7,7 @@ from tuner.distributed import shards, world
 from tuner.jobs.job import Job
 from tuner.models import liger
 from tuner.models.card import needs_export
+from tuner.models.config import is_wrapped
 from tuner.models.stored import record
 from tuner.planning import vllm
 from tuner.planning.hardware import IDLE_PROCESS, amount
@@ -81,8 +82,14 @@ def after_loading(stage: Stage) -> None:
             quantized = getattr(parameter, "quant_state", None)
             counts[parameter.requires_grad] += (quantized.shape if quantized else shards.shape(parameter)).numel()
     _show("parameters", f"{counts[True]:,} trainable, {counts[False]:,} frozen")
-    if stage.policy.spec.adapters and stage.policy.backbone.adapters.has_fused_experts:
-        _show("experts", "the routed experts get no LoRA")
+    adapters = stage.policy.backbone.adapters
+    if stage.policy.spec.adapters and adapters.has_fused_experts:
+        has_lora = any("policy" in projection.r for projection in adapters.experts.values())
+        _show(
+            "experts", "the routed experts " + ("get LoRA" if has_lora else "are frozen; lora.experts gives them LoRA")
+        )
+    if is_wrapped(stage.policy.backbone.spec.config):
+        _show("towers", "only the text model is held and trained")
     if fused := sum(liger.fused_count(engine.module) for engine in stage.setting.models.engines()):
         _show("kernels", f"Liger's, in {fused} norms and MLPs")
 

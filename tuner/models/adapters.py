@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
+from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tuner.distributed import shards
 from tuner.errors import InputError
-from tuner.models import internals
+from tuner.models import adapter_files, experts, internals
+from tuner.models.config import is_wrapped, text_config
 from tuner.models.loading import embeddings, generator
 from tuner.models.specs import AdapterSpec
 from tuner.models.stored import other_shape, unmatched_keys
@@ -52,9 +54,8 @@ class Adapters:
         self.embeddings = embeddings(model)
         self._is_classifier = model.get_output_embeddings() is None
         self._is_skeleton = next(model.parameters()).is_meta
-        self.has_fused_experts = any(
-            "expert" in name and len(shards.shape(weight)) == 3 for name, weight in model.named_parameters()
-        )
+        self._projections = experts.projections(model)
+        self.has_fused_experts = bool(self._projections)
         self.swapped: dict[str, Swappable] = {}
         self._active: tuple[str, ...] | None = None
         whole = {name: self._whole_modules(name, spec) for name, spec in specs.items()}
@@ -62,6 +63,8 @@ class Adapters:
         for name, spec in specs.items():
             self._inject(name, spec, whole[name])
         self.layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+        self.experts = {path: projection for path, projection in self._projections.items() if projection.r}
+        experts.take_over(self.experts.values())
         for name, spec in specs.items():
             self._copy_modules(name, spec, whole[name])
             self._fill(name, spec, seed)
@@ -73,6 +76,8 @@ class Adapters:
             self._active = names
             for layer in self.layers.values():
                 internals.activate(layer, list(names))
+            for projection in self.experts.values():
+                projection.active = [name for name in names if name in projection.r]
             for module in self.swapped.values():
                 module.active = list(names)
 
@@ -86,6 +91,9 @@ class Adapters:
             if name in layer.lora_embedding_A:
                 found[f"{path}.lora_embedding_A"] = layer.lora_embedding_A[name]
                 found[f"{path}.lora_embedding_B"] = layer.lora_embedding_B[name]
+        for path, projection in self.experts.items():
+            if name in projection.r:
+                found[f"{path}.lora_A.weight"], found[f"{path}.lora_B.weight"] = projection.factors(name)
         for path, module in self.swapped.items():
             if name in module.copies:
                 found |= dict(module.copies[name].named_parameters(prefix=path))
@@ -97,15 +105,18 @@ class Adapters:
         for path, module in self._modules.items():
             module = self.swapped[path].module_for(names) if path in self.swapped else module
             for key, weight in module.named_parameters(path, recurse=False):
-                found[key] = weight, self.layers.get(path) if key.endswith(".weight") else None
+                if ".lora_" not in key:
+                    found[key] = weight, self.layers.get(path) if key.endswith(".weight") else self.experts.get(key)
         return found
 
     def shortest_names(self, paths: Iterable[str]) -> list[str]:
-        """Name these modules by their last part, if that matches no others.
+        """Name these modules by their last part, if that matches no others. A tower that is not loaded may have any.
 
         peft takes a bare `down_proj` to mean the routed experts as well, so beside those a name has two parts.
         """
         paths, parts = set(paths), 1 + self.has_fused_experts
+        if is_wrapped(self._model.config):
+            return sorted(paths)
         names = {".".join(path.split(".")[-parts:]) for path in paths}
         return sorted(names if set(self._matching(names)) == paths else paths)
 
@@ -113,18 +124,14 @@ class Adapters:
         endings = tuple(f".{name}" for name in names)
         return [path for path in self._modules if f".{path}".endswith(endings)]
 
-    def _saved_weights(self, spec: AdapterSpec) -> dict[str, Tensor]:
-        """A classifier that starts from a language model's adapter has no use for that model's output layer."""
+    def saved_weights(self, spec: AdapterSpec) -> dict[str, Tensor]:
         assert spec.saved
-        weights = spec.saved.weights.items()
-        if self._is_classifier:
-            return {key: value for key, value in weights if not key.startswith(("lm_head.", "embed_out."))}
-        return dict(weights)
+        return adapter_files.for_model(spec.saved, self._modules, self._projections, self._is_classifier)
 
     def _whole_modules(self, name: str, spec: AdapterSpec) -> list[str]:
         """The paths of the modules that this adapter replaces whole."""
         if spec.saved:
-            owners = {key.rpartition(".")[0] for key in self._saved_weights(spec) if ".lora_" not in key}
+            owners = {key.rpartition(".")[0] for key in self.saved_weights(spec) if ".lora_" not in key}
             paths = [path for path in self._modules if path in owners and path]
         else:
             paths = self._named(name, "modules_to_save", spec.lora.modules_to_save if spec.lora else [])
@@ -141,9 +148,10 @@ class Adapters:
                 raise InputError(f"{_key(adapter, key)}: {name!r} matches no such module. Try {', '.join(near)}.")
         return [path for path in self._matching(names) if isinstance(self._modules[path], kinds)]
 
-    def _targets(self, name: str, wanted: str | list[str], whole: list[str]) -> list[str]:
+    def _targets(self, name: str, wanted: str | list[str], whole: list[str], with_experts: bool = True) -> list[str]:
         kinds = (nn.Linear, Conv1D, nn.Embedding)
         candidates = [path for path, module in self._modules.items() if isinstance(module, kinds)]
+        routed = experts.named(self._projections, wanted) if with_experts else {}
         unfit = {path: reason for path in candidates if (reason := self._why_no_lora(path))}
         if wanted in ("all-linear", ["all-linear"]):
             paths = [path for path in candidates if not isinstance(self._modules[path], nn.Embedding)]
@@ -151,10 +159,12 @@ class Adapters:
         elif isinstance(wanted, str) and not wanted.isidentifier():
             paths = [path for path in candidates if re.fullmatch(wanted, path)]
         else:
-            paths = self._named(name, "target_modules", [wanted] if isinstance(wanted, str) else wanted, kinds)
+            names = [wanted] if isinstance(wanted, str) else wanted
+            dense = [one for one in names if one not in routed or self._matching([one])]
+            paths = self._named(name, "target_modules", dense, kinds)
         if path := next((path for path in paths if path in unfit), None):
             raise InputError(f"{_key(name, 'target_modules')}: {path} {unfit[path]}. Leave it out.")
-        if not (paths := [path for path in paths if path not in whole]):
+        if not (paths := [path for path in paths if path not in whole]) and not routed:
             raise InputError(
                 f"{_key(name, 'target_modules')}: {wanted!r} matches no layer. "
                 f"A regex must match a whole name, such as {candidates[len(candidates) // 2]}."
@@ -164,7 +174,7 @@ class Adapters:
     def _why_no_lora(self, path: str) -> str | None:
         if "Router" in type(self._modules[path]).__name__:
             return "is a router, which LoRA cannot wrap"
-        if path.endswith(".out_proj") and self._model.config.model_type in _MAMBA:
+        if path.endswith(".out_proj") and text_config(self._model.config).model_type in _MAMBA:
             return "is read past its LoRA by Mamba's fused kernel"
         return None
 
@@ -172,18 +182,32 @@ class Adapters:
         if spec.saved and self.has_fused_experts and any(map(_ON_AN_EXPERT.search, spec.saved.weights)):
             raise InputError(
                 f"{spec.saved.name}: it has LoRA on each routed expert, and transformers now holds a layer's experts "
-                "fused in one tensor, which takes no adapter here. Merge it into its base with peft first."
+                "fused in one tensor. Merge it into its base with peft first."
             )
         if spec.saved:
             known = {field.name for field in dataclasses.fields(LoraConfig)}
             options = {key: value for key, value in spec.saved.config.items() if key in known}
             options |= {"modules_to_save": None, "init_lora_weights": True, "ensure_weight_tying": False}
             options["exclude_modules"] = options.get("exclude_modules") or whole or None
+            weights = self.saved_weights(spec)
+            if self._projections or is_wrapped(self._model.config):  # its own names may mean more than these layers
+                layers = {key.partition(".lora_")[0] for key in weights if ".lora_" in key}
+                options |= {"target_modules": sorted(layers - self._projections.keys()), "target_parameters": None}
+                options |= dict.fromkeys(("layers_to_transform", "layers_pattern", "exclude_modules"))
+            downs = {path: weights.get(f"{path}.lora_A.weight") for path in self._projections}
+            ranks = {path: down.shape[1] for path, down in downs.items() if down is not None}
         else:
             assert spec.lora
-            targets = self._targets(name, spec.lora.target_modules, whole)
+            targets = self._targets(name, spec.lora.target_modules, whole, spec.lora.experts is not False)
             options = {"r": spec.lora.r, "lora_alpha": spec.lora.alpha or 2 * spec.lora.r, "target_modules": targets}
             options["use_rslora"] = spec.lora.rslora
+            ranks = dict.fromkeys(self._routed(name, spec), spec.lora.r)
+        for path, rank in ranks.items():
+            pattern = options.get("alpha_pattern") or {}
+            alpha = pattern.get(get_pattern_key(pattern, path), options["lora_alpha"])
+            self._projections[path].add(name, rank, alpha / (math.sqrt(rank) if options.get("use_rslora") else rank))
+        if options.get("target_modules") == []:
+            return
         config = LoraConfig(**options | {"lora_dropout": spec.dropout, "task_type": None, "inference_mode": False})
         with warnings.catch_warnings(action="ignore"):  # of several adapters, and of Conv1D's layout
             try:
@@ -192,6 +216,17 @@ class Adapters:
                 raise InputError(
                     f"{spec.saved.name if spec.saved else _key(name, 'target_modules')}: {error}"
                 ) from None
+
+    def _routed(self, name: str, spec: AdapterSpec) -> list[str]:
+        """The routed experts' projections that a new adapter gets."""
+        assert spec.lora
+        named = experts.named(self._projections, spec.lora.target_modules) if spec.lora.experts is None else {}
+        paths = [path for path in self._projections if spec.lora.experts or any(path in own for own in named.values())]
+        if spec.lora.experts and not paths and name != "critic":  # a critic with `lora: same` may be another model
+            raise InputError("lora.experts: the model has no routed experts in fused tensors. Remove the key.")
+        if paths and spec.dropout:
+            raise InputError("lora.dropout: peft loads no adapter that has it on routed experts. Remove the key.")
+        return paths
 
     def _copy_modules(self, name: str, spec: AdapterSpec, paths: list[str]) -> None:
         for path in paths:
@@ -218,7 +253,7 @@ class Adapters:
             if key in values:
                 parameter[: len(values[key])] = values[key]  # embeddings may have grown since
             elif key.endswith("lora_A.weight"):  # peft's own rules
-                bound = 1 / math.sqrt(parameter.shape[1])
+                bound = 1 / math.sqrt(parameter.shape[-1])
                 draw = torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator(seed, f"{name}/{key}"))
                 parameter.copy_(draw)
             elif key.endswith("lora_embedding_B"):
@@ -227,7 +262,7 @@ class Adapters:
     def _checked(self, spec: AdapterSpec, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
         """peft would skip keys that match nothing, and run the bare base."""
         assert spec.saved
-        values = self._saved_weights(spec)
+        values = self.saved_weights(spec)
         strays = [key for key in values if key not in parameters]
         absent = [key for key in parameters if key not in values and ".lora_" in key]
         if strays or absent:
@@ -245,7 +280,8 @@ class Adapters:
         """Names that a recipe gives for an adapter that it trains further must mean that adapter's own modules."""
         assert spec.saved and spec.lora
         lora, own = spec.lora, spec.saved.shape
-        layers = {key.partition(".lora_")[0] for key in self._saved_weights(spec) if ".lora_" in key}
+        layers = {key.partition(".lora_")[0] for key in self.saved_weights(spec) if ".lora_" in key}
+        layers -= self._projections.keys()
         if (
             lora.target_modules != own["target_modules"]
             and set(self._targets(name, lora.target_modules, whole)) != layers

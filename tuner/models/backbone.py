@@ -11,11 +11,13 @@ from tuner.distributed.engine import Group
 from tuner.errors import InputError
 from tuner.models import internals, liger, onednn
 from tuner.models.adapters import Adapters, Swappable
+from tuner.models.architecture import trunk_of
 from tuner.models.attention import UNPADDED
+from tuner.models.config import is_wrapped, text_config
 from tuner.models.heads import REWARD_HEAD, LogitRule, LogProbs, TokenHead
-from tuner.models.loading import DTYPES, embeddings, generator
+from tuner.models.loading import embeddings, generator
 from tuner.models.longrope import LongRope
-from tuner.models.specs import BackboneSpec, HeadSpec
+from tuner.models.specs import DTYPES, BackboneSpec, HeadSpec
 
 
 class Backbone(nn.Module):
@@ -23,7 +25,10 @@ class Backbone(nn.Module):
         super().__init__()
         self.model = model
         self.spec = spec
-        self.rule = LogitRule.of(model.config)
+        self.config = text_config(model.config)
+        self.rule = LogitRule.of(self.config)
+        self.own_logits = False  # the plain path: the model makes all its logits itself
+        self._trunk = [trunk_of(model)]  # in a list, so that it is not a second time among the submodules
         self._embedding_paths = tuple(f"{path}." for path in embeddings(model))
         self.longrope = LongRope(model)
         output = model.get_output_embeddings()
@@ -53,6 +58,9 @@ class Backbone(nn.Module):
     def unpadded(self) -> bool:
         return internals.attention_of(self.model) == UNPADDED
 
+    def set_attention(self, name: str) -> None:
+        (self._trunk[0] if is_wrapped(self.model.config) else self.model).set_attn_implementation(name)
+
     def forward(
         self,
         *,
@@ -72,8 +80,10 @@ class Backbone(nn.Module):
         self.longrope.lengths = inputs.pop("lengths", None)
         if places is None:
             return {"logits": self.model(**inputs).logits}
-        body = self.model.base_model  # the model itself, where its class names a wrapper's prefix, as Llama 4's does
-        trunk = (self.model.model if body is self.model else body)(**inputs)
+        if self.own_logits and head is None:
+            logits = self.model(**inputs).logits.flatten(0, 1)[places].float()
+            return request.from_logits(logits) if request else {"logits": logits}
+        trunk = self._trunk[0](**inputs)
         hidden = trunk.last_hidden_state.flatten(0, 1)[places]
         outputs = {"router_logits": torch.stack(trunk.router_logits)} if inputs.get("output_router_logits") else {}
         if head is not None:
@@ -83,8 +93,7 @@ class Backbone(nn.Module):
             return outputs | {"logits": self.rule(layer(hidden))}
         own = layer.module_for(adapters) if isinstance(layer, Swappable) else layer
         chunks = self.spec.chunked_log_probs and isinstance(own, TokenHead)
-        log_probs, entropy = layer(hidden, request=request) if chunks else request.from_output(layer(hidden))
-        return outputs | {"log_probs": log_probs} | ({} if entropy is None else {"entropy": entropy})
+        return outputs | (layer(hidden, request=request) if chunks else request.from_logits(self.rule(layer(hidden))))
 
     def layers(self) -> list[nn.Module]:
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -37,7 +37,9 @@ def model_card(record: Record, folder: Path) -> str:
     lines += [f"{kind} `{base}`, trained by {method} with tuner. Run the lines below in this folder.", ""]
     if record.get("ema") or folder.name == "ema":
         lines += ["The weights are the moving average over training.", ""]
-    if reason := needs_export(record):
+    if _scores(record) and "Classification" not in record.get("auto_class", "Classification"):
+        lines += ["transformers has no classifier for this architecture. Use it as tuner's `reward.model`.", ""]
+    elif reason := needs_export(record):
         lines += ["## Load and serve", "", *_export_first(record, reason), ""]
     else:
         lines += ["## Load", "", "```python", *_load_lines(record, base), "```", ""]
@@ -51,6 +53,7 @@ def _scores(record: Record) -> bool:
 
 def _load_lines(record: Record, base: str) -> list[str]:
     auto = "AutoModelForSequenceClassification" if _scores(record) else "AutoModelForCausalLM"
+    auto = record.get("auto_class", auto)
     trust = ", trust_remote_code=True" if record.get("trust_remote_code") else ""
     lines = [f"from transformers import {auto}, AutoTokenizer", ""]
     lines.append(f'tokenizer = AutoTokenizer.from_pretrained("."{trust})')
@@ -63,7 +66,7 @@ def _load_lines(record: Record, base: str) -> list[str]:
         lines += ["base.resize_token_embeddings(len(tokenizer))"] if record.get("resized") else []
         lines.append('model = PeftModel.from_pretrained(base, ".")')
     if _scores(record):
-        lines.append("model.config.pad_token_id = None  # score one unpadded row at a time, at its last token")
+        lines.append("model.config.get_text_config().pad_token_id = None  # score one unpadded row, at its last token")
     elif record["adapter"]:
         lines[1] += ", GenerationConfig"
         lines.append('base.generation_config = GenerationConfig.from_pretrained(".")  # the stop tokens')
@@ -76,6 +79,8 @@ def _serve_lines(record: Record, base: str, folder: Path) -> list[str]:
     rank = hub.read_object(folder / ADAPTER_CONFIG)["r"]
     if _scores(record) or record.get("whole_modules"):
         return _export_first(record, "it holds whole layers beside its LoRA weights")
+    if record.get("experts"):
+        return _export_first(record, "it has LoRA on routed experts, which vLLM takes for few models")
     if _adapts_embeddings(folder):
         return _export_first(record, "it has LoRA on the embeddings or the head, which vLLM takes for few models")
     if rank > _VLLM_RANKS[-1]:

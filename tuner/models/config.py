@@ -12,6 +12,7 @@ from tuner.models import stored
 from tuner.recipe.model_config import shipped_shape
 from tuner.recipe.schema import RopeScaling
 
+WIDENED = ("fp8", "mxfp4")  # stored so, and held in the working precision: their kernels have no backward pass
 _RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter")
 _THRESHOLD = ("phimoe", "router_jitter_noise")  # no noise there: it decides the experts' weights, at inference too
 
@@ -35,20 +36,52 @@ def load_config(name: str, revision: str | None = None, trust_remote_code: bool 
         ) from None
 
 
+def text_config(config: Any) -> Any:
+    """Where the sizes are: the config itself or, in a wrapped checkpoint, a part of it."""
+    return config.get_text_config()
+
+
+def is_wrapped(config: Any) -> bool:
+    return text_config(config) is not config
+
+
+def set_for_text(config: Any, **values: Any) -> None:
+    """A wrapper may have its own copy of a text model's setting."""
+    for name, value in values.items():
+        for owner in (text_config(config), *[config] * hasattr(config, name)):
+            setattr(owner, name, value)
+
+
+def quantization_of(config: Any) -> str | None:
+    """The method by which the weights are stored."""
+    return dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
+
+
+def widened(config: Any) -> Any:
+    """The config of the weights as they are trained."""
+    config = copy.deepcopy(config)
+    if quantization_of(config) in WIDENED:
+        del config.quantization_config
+    return config
+
+
 def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
 
 
 def context_length(config: Any) -> int | None:
-    return getattr(config, "max_position_embeddings", None)
+    return getattr(text_config(config), "max_position_embeddings", None)
 
 
 def unscaled_context(config: Any, kind: str) -> int:
     """The context before any rope scaling of this kind, which a new one replaces."""
+    config = text_config(config)
     rope = getattr(config, "rope_parameters", None) or {}
     current = rope.get("rope_type")
     if current is None or getattr(config, "alibi", False):
-        raise InputError(f"model.rope_scaling: {config.model_type} has no rotary positions to scale. Remove the key.")
+        raise InputError(
+            f"model.rope_scaling: {config.model_type} has no rotary positions that can be scaled. Remove the key."
+        )
     if current not in ("default", kind):
         raise InputError(f"model.rope_scaling: the model already has {current} scaling. Remove the key.")
     return round(config.max_position_embeddings / (rope["factor"] if current == kind else 1))
@@ -58,17 +91,21 @@ def with_rope_scaling(config: Any, scaling: RopeScaling | None) -> Any:
     config = copy.deepcopy(config)
     if scaling is not None:
         context, factor = unscaled_context(config, scaling.type), float(scaling.factor or 1)
-        config.rope_parameters = config.rope_parameters | {"rope_type": scaling.type, "factor": factor}
+        text = text_config(config)
+        text.rope_parameters = text.rope_parameters | {"rope_type": scaling.type, "factor": factor}
         if scaling.type == "yarn":
-            config.rope_parameters["original_max_position_embeddings"] = context
-        config.max_position_embeddings = round(context * factor)
+            text.rope_parameters["original_max_position_embeddings"] = context
+        text.max_position_embeddings = round(context * factor)
     return config
 
 
 def without_dropout(config: Any) -> Any:
     """Dropout would tie the numbers to the batch layout. Eval mode is no cure: it also turns checkpointing off."""
     config = copy.deepcopy(config)
-    for name, value in config.to_dict().items():
-        if _RANDOM.search(name) and isinstance(value, float) and (config.model_type, name) != _THRESHOLD:
-            setattr(config, name, 0.0)
+    parts = [config]
+    for part in parts:
+        parts += [own for name in part.sub_configs if (own := getattr(part, name, None)) is not None]
+        for name, value in part.to_dict().items():
+            if _RANDOM.search(name) and isinstance(value, float) and (part.model_type, name) != _THRESHOLD:
+                setattr(part, name, 0.0)
     return config

@@ -41,18 +41,18 @@ class LogProbs:
     rule: LogitRule
     entropy: bool
 
-    def in_chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def in_chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
         chunk = 8192 if world.on_gpu() else 1024  # of the vocabulary; on a CPU, a tile should fit the cache
         extras = ("entropy",) if self.entropy else ()
         log_probs, entropy, *_ = ChunkedLogProbFunction.apply(
             hidden, weight, bias, self.targets, self.temperature, chunk, self.rule.cap, self.rule.scale, extras
         )
-        return log_probs, None if entropy is None else entropy.detach()
+        return {"log_probs": log_probs} | ({"entropy": entropy.detach()} if self.entropy else {})
 
-    def from_output(self, output: Tensor) -> tuple[Tensor, Tensor | None]:
-        every = (self.rule(output) / self.temperature).log_softmax(dim=-1)
-        entropy = -(every.exp() * every).sum(dim=-1).detach() if self.entropy else None
-        return every.gather(-1, self.targets[:, None]).squeeze(-1), entropy
+    def from_logits(self, logits: Tensor) -> dict[str, Tensor]:
+        every = (logits / self.temperature).log_softmax(dim=-1)
+        entropy = {"entropy": -(every.exp() * every).sum(dim=-1).detach()} if self.entropy else {}
+        return {"log_probs": every.gather(-1, self.targets[:, None]).squeeze(-1)} | entropy
 
 
 class TokenHead(nn.Linear):

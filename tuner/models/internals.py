@@ -1,8 +1,9 @@
 """Every reach into the private parts of torch, transformers, peft and bitsandbytes, each with its reason and a test."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.integrations import deepspeed as integration
+from transformers.integrations import moe
 
 from tuner import patching
 from tuner.distributed import shards, world
@@ -37,7 +39,7 @@ def inject_as_named(config: Any, model: Any, name: str, is_skeleton: bool) -> No
 
 
 def attention_of(model: Any) -> str:
-    return model.config._attn_implementation
+    return model.config.get_text_config()._attn_implementation
 
 
 def takes_any_attention(model_class: Any) -> bool:
@@ -59,6 +61,30 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def has_grouped_experts(module: nn.Module) -> bool:
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def grouped_experts(module: nn.Module, extras: dict[Any, Any], *args: Any, **kwargs: Any) -> Tensor:
+    """Run a layer's experts, adding `extras[weight](product, inputs)` to each product. transformers has no hook there."""
+    plain = moe._grouped_linear
+
+    def linear(inputs: Tensor, weight: Tensor, offsets: Tensor, **options: Any) -> Tensor:
+        added = extras[weight](partial(plain, offs=offsets), inputs) if weight in extras else ()
+        return sum(added, plain(inputs, weight, offsets, **options))
+
+    with patching.attribute(moe, "_grouped_linear", linear):
+        return moe.grouped_mm_experts_forward(module, *args, **kwargs)
+
+
+def as_loaded(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename, fuse and split some of a file's tensors, as `from_pretrained` does only while it loads everything."""
+    parts = integration._apply_weight_conversions_to_state_dict(
+        model, dict(tensors), get_model_conversion_mapping(model)
+    )
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
 def as_published(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undo what loading did to names and shapes, such as fusing experts. `save_pretrained` needs the whole model."""
     with patching.attribute(model, "_weight_conversions", None):
@@ -78,8 +104,8 @@ def loaded_names(model: Any, keys: list[str]) -> dict[str, tuple[str, bool]]:
 
 
 @contextmanager
-def loading_into_shards(config: dict[str, Any] | None) -> Iterator[None]:
-    """Make `from_pretrained` and resizing shard one model, if `config` is for ZeRO-3.
+def loading_into_shards(config: dict[str, Any] | None, stored: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
+    """Make `from_pretrained` and resizing shard one model, if `config` is for ZeRO-3. `stored` gives its tensors.
 
     transformers keeps that switch in one global. Its own sharded load has rank 0 map every weight file at once, and
     reports neither unexpected nor misshapen tensors; `_load_by_layer` replaces that one step.
@@ -90,16 +116,19 @@ def loading_into_shards(config: dict[str, Any] | None) -> Iterator[None]:
     start_deepspeed()
     switch = integration.HfDeepSpeedConfig(config)  # on for as long as it lives
     try:
-        with patching.attribute(PreTrainedModel, "_load_pretrained_model", staticmethod(_load_by_layer)):
+        with patching.attribute(
+            PreTrainedModel, "_load_pretrained_model", staticmethod(partial(_load_by_layer, stored()))
+        ):
             yield
     finally:
         del switch
         integration.unset_hf_deepspeed_config()
 
 
-def _load_by_layer(model: Any, _: None, files: list[str], load_config: Any, *__: Any, **___: Any) -> tuple[Any, None]:
-    stored = {name: (Path(file), header) for file in files for name, header in read_headers(Path(file)).items()}
-    headers = {name: header for name, (_, header) in stored.items()}
+def _load_by_layer(
+    stored: Mapping[str, Any], model: Any, _: None, __: Any, load_config: Any, *___: Any, **____: Any
+) -> tuple[Any, None]:
+    headers = {name: tensor.header for name, tensor in stored.items()}
     expected = {name: shards.shape(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
     missing, unexpected, misshapen, errors = set(expected), set(), set(), []
     for _layer, group in groupby(sorted(headers, key=lambda name: (_layer_of(name), name)), key=_layer_of):
@@ -109,7 +138,7 @@ def _load_by_layer(model: Any, _: None, files: list[str], load_config: Any, *__:
         misshapen |= {(own[name], headers[name].shape, expected[own[name]]) for name in wrong}
         missing -= {own[name] for name in wrong}
         fitting = [name for name in names if name not in wrong]
-        part = {name: read_tensor(stored[name][0], name) if world.is_leader() else headers[name] for name in fitting}
+        part = {name: stored[name].read() if world.is_leader() else headers[name] for name in fitting}
         failed, untouched = integration._load_state_dict_into_zero3_model(model, part, load_config)
         if len(untouched) == len(expected):
             unexpected |= set(part)

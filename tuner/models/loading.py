@@ -2,29 +2,22 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    BitsAndBytesConfig,
-)
+from transformers import BitsAndBytesConfig
 
 from tuner import hub
 from tuner.distributed import shards, world
 from tuner.errors import InputError
-from tuner.models import internals, stored, weight_files
+from tuner.models import architecture, internals, stored, weight_files
 from tuner.models.attention import UNPADDED, supports_unpadded
-from tuner.models.config import without_dropout
+from tuner.models.config import WIDENED, quantization_of, text_config, widened, without_dropout
 from tuner.models.heads import REWARD_HEAD
-from tuner.models.specs import BackboneSpec
+from tuner.models.specs import DTYPES, BackboneSpec
 from tuner.seeds import derive
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def generator(seed: int, name: str) -> torch.Generator:
@@ -50,13 +43,15 @@ def load_base(spec: BackboneSpec, engine_config: dict[str, Any] | None, seed: in
         )
     if not (engine_config and engine_config["zero_optimization"]["stage"] == 3):
         options["device_map"] = {"": world.device()}
+        if quantization_of(spec.config) in WIDENED:
+            config.quantization_config = dict(spec.config.quantization_config) | {"dequantize": True}
     if spec.classifier and not spec.own_pooling:  # DeepSpeed-Chat's name for the trunk, and its earlier spelling
-        prefix = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].base_model_prefix
+        prefix = getattr(architecture.language_class(config), "base_model_prefix", "model")
         options["key_mapping"] = {r"^rwtranr?sformer\.": f"{prefix}."}
-    with internals.loading_into_shards(engine_config):
+    with internals.loading_into_shards(engine_config, partial(weight_files.stored_tensors, spec)):
         try:
             model, report = hub.from_pretrained(
-                _auto_class(spec),
+                architecture.auto_class(config, spec.classifier),
                 spec.name,
                 spec.revision,
                 config=config,
@@ -67,13 +62,14 @@ def load_base(spec: BackboneSpec, engine_config: dict[str, Any] | None, seed: in
             )
         except OSError as error:
             raise InputError(f"{spec.key}: the weights of {spec.name} cannot be read: {error}") from None
+        _cut_down(model, spec)
         for name, source in weight_files.inherited_buffers(spec, model, set(report["missing_keys"])).items():
             model.get_buffer(name).copy_(source.read())
             report["missing_keys"].remove(name)
-        _check_report(spec, report)
+        _check_report(spec, report, set(model.state_dict()))
         size = _grow_vocabulary(model, spec)
     internals.keep_quantized_weights_as_they_are(model)
-    _draw_rows(model, [*range(size, model.config.vocab_size), *spec.new_token_ids], seed)
+    _draw_rows(model, [*range(size, text_config(model.config).vocab_size), *spec.new_token_ids], seed)
     return model
 
 
@@ -81,14 +77,15 @@ def skeleton(spec: BackboneSpec) -> Any:
     """The model on the meta device: every name and shape, and no memory."""
     try:
         with torch.device("meta"):
-            model = _auto_class(spec).from_config(
+            model = architecture.auto_class(spec.config, spec.classifier).from_config(
                 _config(spec),
                 dtype=DTYPES[spec.dtype],
                 attn_implementation=_attention(spec),
                 trust_remote_code=spec.trust_remote_code,
             )
+            _cut_down(model, spec)
             _grow_vocabulary(model, spec)
-    except (ValueError, ImportError) as error:
+    except (ValueError, ImportError, NotImplementedError) as error:
         raise InputError(f"{spec.key}: {spec.name} cannot be built: {hub.first_line(error)}") from None
     return model
 
@@ -109,23 +106,17 @@ def check_base_layers(spec: BackboneSpec) -> None:
                 )
 
 
-def has_token_head(spec: BackboneSpec) -> bool:
-    """Whether the model's classifier is one linear layer over each token, as for decoders."""
-    if type(spec.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        return False
-    with torch.device("meta"):
-        model = AutoModelForSequenceClassification.from_config(without_dropout(spec.config))
-    return isinstance(getattr(model, REWARD_HEAD, None), nn.Linear)
-
-
 def embeddings(model: Any) -> dict[str, nn.Module]:
     """The modules that have a row per token, by path."""
     wanted = (model.get_input_embeddings(), model.get_output_embeddings())
     return {name: module for name, module in model.named_modules() if any(module is other for other in wanted)}
 
 
-def _auto_class(spec: BackboneSpec) -> Any:
-    return AutoModelForSequenceClassification if spec.classifier else AutoModelForCausalLM
+def _cut_down(model: Any, spec: BackboneSpec) -> None:
+    if not spec.own_pooling:
+        architecture.drop_towers(model)
+    if spec.classifier and model.can_generate():
+        architecture.swap_in_score_head(model)
 
 
 def _keeps_own_head(spec: BackboneSpec) -> bool:
@@ -133,26 +124,30 @@ def _keeps_own_head(spec: BackboneSpec) -> bool:
 
 
 def _config(spec: BackboneSpec) -> Any:
-    config = without_dropout(spec.config)
+    config = widened(without_dropout(spec.config))
     if spec.classifier and not _keeps_own_head(spec):
         config.num_labels = 1
     return config
 
 
-def _attention(spec: BackboneSpec) -> str | None:
-    if spec.attention != "auto":
-        return spec.attention
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(spec.config), None)
-    is_stock_decoder = model_class and not spec.own_pooling and not spec.trust_remote_code
-    return UNPADDED if is_stock_decoder and supports_unpadded(model_class, spec.config) else None
+def _attention(spec: BackboneSpec) -> str | dict[str, str] | None:
+    """Towers keep their own."""
+    model_class, attention = architecture.language_class(spec.config), spec.attention
+    if attention == "auto":
+        is_stock_decoder = model_class and not spec.own_pooling and not spec.trust_remote_code
+        if not (is_stock_decoder and supports_unpadded(model_class, spec.text)):
+            return None
+        attention = UNPADDED
+    parts = [name for name in spec.config.sub_configs if getattr(spec.config, name, None) is spec.text]
+    return dict.fromkeys(parts, attention) or attention
 
 
-def _check_report(spec: BackboneSpec, report: dict[str, Any]) -> None:
+def _check_report(spec: BackboneSpec, report: dict[str, Any], held: set[str]) -> None:
     """transformers would fill in what is missing at random, and go on."""
-    absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])} & held
     if not _keeps_own_head(spec):
         absent = {name for name in absent if not name.startswith(f"{REWARD_HEAD}.")}
-    layers = spec.config.num_hidden_layers
+    layers = getattr(spec.text, "num_hidden_layers", 2**31)
     numbers = ((re.search(r"\.(\d+)\.", name), name) for name in report["unexpected_keys"])
     surplus = [name for number, name in numbers if number and int(number.group(1)) >= layers]
     if absent or surplus:
@@ -163,7 +158,7 @@ def _check_report(spec: BackboneSpec, report: dict[str, Any]) -> None:
 
 def _grow_vocabulary(model: Any, spec: BackboneSpec) -> int:
     """Make room for added tokens and for saved adapters' embeddings. Return the size before."""
-    size = model.config.vocab_size
+    size = text_config(model.config).vocab_size
     saved = [adapter.saved.weights for adapter in spec.adapters.values() if adapter.saved]
     rows = [
         len(weights[key]) for weights in saved for name in embeddings(model) if (key := f"{name}.weight") in weights

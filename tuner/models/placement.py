@@ -4,14 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
 from tuner.data.chat import Chat, load_scorer_chat
 from tuner.errors import InputError
 from tuner.models import stored
-from tuner.models.config import is_classifier, load_config, with_rope_scaling
+from tuner.models.architecture import can_score_tokens, language_class
+from tuner.models.config import WIDENED, is_classifier, load_config, quantization_of, text_config, with_rope_scaling
 from tuner.models.heads import REWARD_HEAD, VALUE_HEAD
-from tuner.models.loading import has_token_head
 from tuner.models.specs import AdapterSpec, BackboneSpec, HeadSpec, Placement, RoleSpec
 from tuner.models.stored import SavedAdapter
 from tuner.recipe.schema import Critic, Lora, Recipe, Reference, Reward, RopeScaling
@@ -49,7 +47,9 @@ def place_frozen(recipe: Recipe, chat: Chat | None) -> Placement:
 
 
 def _check_stored_quantization(spec: BackboneSpec) -> None:
-    method = dict(getattr(spec.config, "quantization_config", None) or {}).get("quant_method")
+    method = quantization_of(spec.config)
+    if method in WIDENED and spec.quantize:
+        raise InputError(f"model.quantize: {spec.name} is stored in {method}, and cannot be quantized again.")
     if method not in ("bitsandbytes", "gptq", "awq"):  # the others are widened as they load
         return
     if spec.rate or (spec.deepspeed and spec.deepspeed.zero_stage == 3):
@@ -124,10 +124,15 @@ class _Placer:
         if backbone.classifier:
             self._require_token_head(backbone)
             own = is_classifier(backbone.config) and backbone.config.num_labels == 1
-            backbone.heads[REWARD_HEAD] = HeadSpec(start.head if start else None, from_base=own, rate="policy")
-        elif is_classifier(backbone.config) or not (
-            backbone.trust_remote_code or type(backbone.config) in MODEL_FOR_CAUSAL_LM_MAPPING
-        ):
+            saved = (
+                start.head
+                if start
+                else stored.value_head(backbone.name)
+                if stored.record(backbone.name) and not own
+                else None
+            )
+            backbone.heads[REWARD_HEAD] = HeadSpec(saved, from_base=own, rate="policy")
+        elif is_classifier(backbone.config) or not (backbone.trust_remote_code or language_class(backbone.config)):
             raise InputError(f"model.name_or_path: {backbone.name} is not a causal language model.")
         self.placement.roles["policy"] = RoleSpec("policy", adapters, REWARD_HEAD if backbone.classifier else None)
 
@@ -203,7 +208,7 @@ class _Placer:
         if below and not adapter:
             raise InputError(f"reward.base_adapter: {name} is a whole model, which needs none. Remove the key.")
         backbone = replace(self._base_of(name, adapter, key), classifier=True)
-        backbone.own_pooling = not has_token_head(backbone)
+        backbone.own_pooling = not can_score_tokens(backbone.config)
         if adapter and backbone.own_pooling:
             raise InputError(f"{key}: adapters load on decoder models only. Merge {name} into its base first.")
         stock = is_classifier(backbone.config)
@@ -267,10 +272,9 @@ class _Placer:
 
     def _config(self, name: str, revision: str | None) -> Any:
         config = load_config(name, revision, self.recipe.model.trust_remote_code, self.shapes)
-        if config.get_text_config() is not config and not hasattr(config, "hidden_size"):
+        if not hasattr(text_config(config), "vocab_size"):
             raise InputError(
-                f"{name}: a {config.model_type} checkpoint wraps its text model together with other towers, which "
-                "tuner cannot train. Name a checkpoint of the text model alone."
+                f"{name}: a {config.model_type} model has no one vocabulary. Name a causal language model."
             )
         return config
 
@@ -289,7 +293,7 @@ class _Placer:
             raise InputError(f"{key}: {name} has another vocabulary than the policy, whose token ids it must read.")
 
     def _require_token_head(self, backbone: BackboneSpec) -> None:
-        if not has_token_head(backbone):
+        if not can_score_tokens(backbone.config):
             raise InputError(f"{backbone.key}: {backbone.name} cannot score each token. Name a decoder model.")
 
     def _warn_if_trained_otherwise(self, adapter: SavedAdapter) -> None:

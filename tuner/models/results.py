@@ -1,6 +1,5 @@
 """Write the trained model so that stock transformers and peft load it, with nothing else applied first."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,12 +14,13 @@ from transformers.pytorch_utils import Conv1D
 from tuner import __version__
 from tuner.data.chat import Chat
 from tuner.distributed import shards, world
-from tuner.models import internals, stored
+from tuner.models import adapter_files, internals, stored
+from tuner.models.architecture import auto_class
 from tuner.models.card import model_card
-from tuner.models.loading import DTYPES
+from tuner.models.config import set_for_text, text_config, widened
 from tuner.models.roles import Role
-from tuner.models.specs import BackboneSpec
-from tuner.models.weight_files import saved_buffers
+from tuner.models.specs import DTYPES, BackboneSpec
+from tuner.models.weight_files import carried, saved_buffers
 from tuner.recipe import kinds
 from tuner.recipe.schema import Recipe
 from tuner.runs.files import write_json
@@ -48,7 +48,11 @@ def write_result(
             "revision": model.revision,
             "adapter": bool(role.spec.adapters),
             "rope_scaling": model.rope_scaling.model_dump() if model.rope_scaling else None,
-            "resized": role.backbone.model.config.vocab_size != role.backbone.spec.config.vocab_size,
+            "resized": role.backbone.config.vocab_size != role.backbone.spec.text.vocab_size,
+            "auto_class": auto_class(role.backbone.spec.config, role.backbone.spec.classifier).__name__,
+            "experts": any(
+                name in one.r for one in role.backbone.adapters.experts.values() for name in role.spec.adapters
+            ),
             "whole_modules": sorted(role.backbone.adapters.swapped),
             "new_rows": _new_rows(role),
             "trust_remote_code": model.trust_remote_code,
@@ -58,9 +62,12 @@ def write_result(
 
 
 def buffer_pieces(role: Role) -> list[Piece]:
-    """The saved buffers of a model whose weights all train. Every rank holds them whole."""
-    buffers = {} if role.spec.adapters else saved_buffers(role.backbone.model)
-    return [Piece(name, buffer.nbytes, partial(_read_buffer, buffer)) for name, buffer in buffers.items()]
+    """What a whole model's files hold beside the trained weights: buffers, which every rank has whole, and towers."""
+    if role.spec.adapters:
+        return []
+    model = role.backbone.model
+    buffers = [Piece(name, one.nbytes, partial(_read_buffer, one)) for name, one in saved_buffers(model).items()]
+    return buffers + carried(role.backbone.spec, model)
 
 
 def _read_buffer(buffer: Tensor, owner: int) -> Tensor | None:
@@ -102,9 +109,9 @@ def write_index(folder: Path, weight_map: dict[str, str], size: int) -> None:
 
 
 def saved_config(spec: BackboneSpec, model: Any) -> Any:
-    config = copy.deepcopy(spec.config)
-    config.architectures, config.dtype = [type(model).__name__], DTYPES[spec.dtype]
-    config.vocab_size = model.config.vocab_size
+    config = widened(spec.config)
+    config.architectures = [type(model).__name__]
+    set_for_text(config, dtype=DTYPES[spec.dtype], vocab_size=text_config(model.config).vocab_size)
     if spec.classifier:
         config.num_labels = 1
     return config
@@ -139,11 +146,14 @@ def _write_adapter(folder: Path, role: Role, read: Reader) -> None:
 def save_adapter(folder: Path, role: Role, stack: dict[str, dict[str, Tensor]], head: dict[str, Tensor]) -> None:
     """Write the values of a role's adapters as one adapter."""
     backbone, spec = role.backbone, role.backbone.spec
-    tensors, rank, alpha = _as_one_adapter(stack, backbone.adapters.layers)
+    tensors, rank, alpha = adapter_files.joined(stack, backbone.adapters.layers | backbone.adapters.experts)
     top = spec.adapters[role.spec.adapters[-1]].lora
     rslora = bool(top and top.rslora and len(stack) == 1)  # a joined stack has its scales in its Bs
     whole = {key.rpartition(".")[0] for key in tensors if ".lora_" not in key}
     layers = {key.partition(".lora_")[0] for key in tensors if ".lora_" in key}
+    routed = [path for path in backbone.adapters.experts if path in layers]
+    layers -= set(routed)
+    tensors = adapter_files.in_pefts_layout(tensors, routed)
     LoraConfig(
         task_type="SEQ_CLS" if spec.classifier else "CAUSAL_LM",
         base_model_name_or_path=_from_anywhere(spec.name),
@@ -153,42 +163,11 @@ def save_adapter(folder: Path, role: Role, stack: dict[str, dict[str, Tensor]], 
         use_rslora=rslora,
         lora_dropout=spec.adapters[role.spec.adapters[-1]].dropout,
         target_modules=backbone.adapters.shortest_names(layers),
+        target_parameters=routed or None,
         modules_to_save=[*backbone.adapters.shortest_names(whole), *filter(None, [role.spec.head])] or None,
-        fan_in_fan_out=all(isinstance(backbone.adapters.layers[path].base_layer, Conv1D) for path in layers),
+        fan_in_fan_out=bool(layers)
+        and all(isinstance(backbone.adapters.layers[path].base_layer, Conv1D) for path in layers),
         inference_mode=True,
     ).save_pretrained(str(folder))
     named = {stored.ADAPTER_PREFIX + key: value.contiguous() for key, value in (tensors | head).items()}
     save_file(named, folder / stored.ADAPTER_WEIGHTS, metadata={"format": "pt"})
-
-
-def _as_one_adapter(
-    stack: dict[str, dict[str, Tensor]], layers: dict[str, Any]
-) -> tuple[dict[str, Tensor], int, float]:
-    """Return the tensors, rank and alpha of one adapter that does exactly what the stack does.
-
-    A sum of low-rank products is one product: the As go below each other and the scaled Bs side by side. Layers of a
-    lower rank are filled up with zeros, since servers expect one rank for all.
-    """
-    tensors: dict[str, Tensor] = {}
-    factors: dict[str, list[tuple[Tensor, Tensor, float]]] = {}
-    for name, weights in stack.items():
-        for key, value in weights.items():
-            path, is_lora, part = key.partition(".lora_")
-            if not is_lora:
-                tensors[key] = value
-            elif "A" in part:
-                factors.setdefault(key, []).append((value, weights[_key_of_b(key)], layers[path].scaling[name]))
-    rank = max(sum(len(a) for a, _, _ in parts) for parts in factors.values())
-    scales = {scale for parts in factors.values() for _, _, scale in parts}
-    common = scales.pop() if len(scales) == 1 else 1.0
-    for key, parts in factors.items():
-        down = torch.cat([a for a, _, _ in parts])
-        up = torch.cat([b * (scale / common) for _, b, scale in parts], dim=1)
-        tensors[key] = nn.functional.pad(down, (0, 0, 0, rank - len(down)))
-        tensors[_key_of_b(key)] = nn.functional.pad(up, (0, rank - len(down)))
-    alpha = common * rank
-    return tensors, rank, int(alpha) if float(alpha).is_integer() else alpha
-
-
-def _key_of_b(key: str) -> str:
-    return key.replace(".lora_A", ".lora_B").replace(".lora_embedding_A", ".lora_embedding_B")

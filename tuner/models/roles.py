@@ -16,9 +16,9 @@ from tuner.distributed.zero import make_engine
 from tuner.models.backbone import Backbone
 from tuner.models.batches import Batch, end_to_end, right_padded
 from tuner.models.heads import LogProbs
-from tuner.models.loading import DTYPES, load_base
+from tuner.models.loading import load_base
 from tuner.models.self_check import check_forward
-from tuner.models.specs import BackboneSpec, Placement, RoleSpec
+from tuner.models.specs import DTYPES, BackboneSpec, Placement, RoleSpec
 from tuner.recipe.model_config import Sizes, sizes_of
 from tuner.recipe.schema import Recipe
 
@@ -41,7 +41,7 @@ class Role:
         if self.backbone.unpadded:
             return end_to_end(sequences, world.device(), self.backbone.longrope.switch)
         if self.backbone.spec.own_pooling:
-            return right_padded(sequences, world.device(), self.backbone.spec.config.pad_token_id or 0)
+            return right_padded(sequences, world.device(), self.backbone.spec.text.pad_token_id or 0)
         batch = right_padded(sequences, world.device())
         batch.inputs["use_cache"] = False
         return batch
@@ -144,8 +144,10 @@ def engine_config(spec: BackboneSpec, recipe: Recipe, world_size: int) -> dict[s
 
 def _sizes(spec: BackboneSpec, world_size: int) -> Sizes:
     """With added tokens, and with those adapters whose shards may be large enough for DeepSpeed to put on NVMe."""
-    vocabulary = max([spec.config.vocab_size, *(token + 1 for token in spec.new_token_ids)])
-    sizes = sizes_of(vars(spec.config) | {"hidden_size": spec.config.hidden_size, "vocab_size": vocabulary})
+    vocabulary = max([spec.text.vocab_size, *(token + 1 for token in spec.new_token_ids)])
+    sizes = sizes_of(
+        vars(spec.text) | {"hidden_size": getattr(spec.text, "hidden_size", None), "vocab_size": vocabulary}
+    )
     row_bytes = sizes.largest / sizes.width * DTYPES[spec.dtype].itemsize / world_size
     large = sum(adapter.rank * row_bytes >= LEAST_SWAPPED_BYTES for adapter in spec.adapters.values())
     return replace(sizes, matrices=sizes.matrices * (1 + 2 * large))

@@ -12,8 +12,9 @@ from torch import Tensor
 from tuner.distributed import shards, world
 from tuner.models import internals, results
 from tuner.models.backbone import Backbone
+from tuner.models.config import set_for_text
 from tuner.models.roles import Role
-from tuner.models.weight_files import saved_buffers
+from tuner.models.weight_files import carried, saved_buffers
 from tuner.runs.tensors import Piece, write_shards
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what vLLM's --max-lora-rank can be
@@ -32,13 +33,16 @@ class Served:
     @classmethod
     def of(cls, backbone: Backbone, names: Sequence[str]) -> "Served":
         spec, adapters = backbone.spec, backbone.adapters
-        ranks = {path: sum(layer.r.get(name, 0) for name in names) for path, layer in adapters.layers.items()}
+        ranks = {
+            path: sum(layer.r.get(name, 0) for name in names)
+            for path, layer in (adapters.layers | adapters.experts).items()
+        }
         adapted = {path for path, rank in ranks.items() if rank}
         replaced = {path for path, module in adapters.swapped.items() if module.copies.keys() & set(names)}
         config, rank = results.saved_config(spec, backbone.model), max(ranks.values(), default=0)
         if (adapted | replaced) & adapters.embeddings.keys():
-            config.tie_word_embeddings = False
-        base_differs = spec.rate or spec.new_token_ids or config.vocab_size != spec.config.vocab_size
+            set_for_text(config, tie_word_embeddings=False)
+        base_differs = spec.rate or spec.new_token_ids or backbone.config.vocab_size != spec.text.vocab_size
         is_plain = all(path.rpartition(".")[2] in _ADAPTED and "expert" not in path for path in adapted)
         return cls(config, rank if is_plain and rank <= LORA_RANKS[-1] and not (base_differs or replaced) else None)
 
@@ -60,13 +64,17 @@ def write_merged(folder: Path, role: Role, team: int) -> None:
     """All ranks call this. Each `team` of consecutive ranks writes one whole copy, a few tensors at a time."""
     backbone, names = role.backbone, role.spec.adapters
     sources = backbone.adapters.published(names)
-    if Served.of(backbone, names).config.tie_word_embeddings:
-        del sources[f"{list(backbone.adapters.embeddings)[-1]}.weight"]
+    first, *_, last = (f"{path}.weight" for path in backbone.adapters.embeddings)
+    if sources[first][0] is sources[last][0] and not any(
+        name in getattr(sources[key][1], "r", ()) for key in (first, last) for name in names
+    ):
+        del sources[last]
     sources |= {key: (buffer, None) for key, buffer in saved_buffers(backbone.model).items()}
     pieces = [
         Piece(key, shards.shape(weight).numel() * weight.itemsize, partial(_merged, weight, layer, names, team))
         for key, (weight, layer) in sources.items()
     ]
+    pieces += carried(backbone.spec, backbone.model, team)
     write_shards(folder, "model", pieces, partial(internals.as_published, backbone.model), team=team)
 
 

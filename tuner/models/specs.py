@@ -3,8 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from tuner.models.config import text_config
 from tuner.models.stored import Head, SavedAdapter
 from tuner.recipe.schema import DeepSpeed, Lora
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class BackboneSpec:
     heads: dict[str, HeadSpec] = field(default_factory=dict)
 
     @property
+    def text(self) -> Any:
+        return text_config(self.config)
+
+    @property
     def trains(self) -> bool:
         parts: list[Any] = [self, *self.adapters.values(), *self.heads.values()]
         return any(part.rate for part in parts)
@@ -84,8 +93,8 @@ class Placement:
 
     def sampled_vocabulary(self, tokenizer_size: int) -> int | None:
         """Models with one tokenizer may pad their embeddings differently. None may be handed an id that it lacks."""
-        sizes = [spec.config.vocab_size for name, spec in self.backbones.items() if name != "reward"]
-        return tokenizer_size if min(sizes) < self.backbones["policy"].config.vocab_size else None
+        sizes = [spec.text.vocab_size for name, spec in self.backbones.items() if name != "reward"]
+        return tokenizer_size if min(sizes) < self.backbones["policy"].text.vocab_size else None
 
     def describe(self, name: str) -> str:
         """Where a role lives, in words."""

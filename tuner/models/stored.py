@@ -34,7 +34,7 @@ _LFS_POINTER = b"version https://git-lfs"
 # transformers' and peft's classifiers; TRL's and LLaMA-Factory's value heads; DeepSpeed-Chat's.
 _HEAD_KEY = re.compile(r"(?:score|v_head\.summary|v_head)\.(weight|bias)")
 # peft options that change more than "add scale x B x A", which is all that can be stacked, split and merged here.
-_PLAIN_LORA = {"bias": "none", "use_dora": False, "lora_bias": False, "target_parameters": None}
+_PLAIN_LORA = {"bias": "none", "use_dora": False, "lora_bias": False}
 _PLAIN_LORA |= {"layer_replication": None, "trainable_token_indices": None, "alora_invocation_tokens": None}
 
 Head = dict[str, Tensor]  # "weight", and perhaps "bias"
@@ -175,13 +175,15 @@ class SavedAdapter:
     @property
     def shape(self) -> dict[str, Any]:
         """The `lora` keys that describe it."""
-        targets = self.config.get("target_modules") or "all-linear"
+        routed = self.config.get("target_parameters") or []
+        targets = self.config.get("target_modules") or routed or "all-linear"
         implied = {"score", "classifier", *(path.rpartition(".")[2] for path in self.new_rows)}
         return {
             "r": self.config["r"],
             "alpha": self.config["lora_alpha"],
             "target_modules": targets if isinstance(targets, str) else sorted(targets),
             "modules_to_save": sorted(set(self.config.get("modules_to_save") or []) - implied),
+            "experts": bool(routed),
         }
 
     @property
@@ -214,7 +216,7 @@ class SavedAdapter:
         return {
             key: tensor
             for key, tensor in self._tensors.items()
-            if not _HEAD_KEY.fullmatch(key) and ".base_layer." not in key
+            if not _HEAD_KEY.fullmatch(key) and (".base_layer." not in key or ".lora_" in key)
         }
 
     @cached_property

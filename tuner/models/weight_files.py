@@ -1,5 +1,6 @@
 """A stored model's weight files: whether they are whole, and their tensors one at a time."""
 
+import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,17 +10,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tuner import hub
+from tuner.distributed import world
 from tuner.errors import InputError
 from tuner.models import internals, stored
-from tuner.models.specs import BackboneSpec
+from tuner.models.config import WIDENED, is_wrapped, quantization_of
+from tuner.models.specs import DTYPES, BackboneSpec
+from tuner.runs.tensors import Piece
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoredTensor:
-    shape: torch.Size
+    header: Tensor  # on the meta device
     read: Callable[[], Tensor]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.header.shape
 
 
 def stored_tensors(spec: BackboneSpec) -> dict[str, StoredTensor]:
@@ -32,8 +41,63 @@ def stored_tensors(spec: BackboneSpec) -> dict[str, StoredTensor]:
             headers = internals.read_headers(path)
         is_mapped = path.suffix == ".safetensors" or zipfile.is_zipfile(path)
         read = internals.read_tensor if is_mapped else lambda file, key: read_whole(file)[key]
-        tensors |= {key: StoredTensor(header.shape, partial(read, path, key)) for key, header in headers.items()}
-    return tensors
+        tensors |= {key: StoredTensor(header, partial(read, path, key)) for key, header in headers.items()}
+    return _widened(tensors, spec) if quantization_of(spec.config) in WIDENED else tensors
+
+
+def _widened(tensors: dict[str, StoredTensor], spec: BackboneSpec) -> dict[str, StoredTensor]:
+    """Join each FP8 or MXFP4 weight with its scales."""
+    dtype, found = DTYPES[spec.dtype], {}
+    block = dict(spec.config.quantization_config).get("weight_block_size")
+    for key, tensor in tensors.items():
+        name = key.removesuffix("_blocks")
+        if scales := tensors.get(f"{name}_scales"):
+            experts, outputs, groups, pairs = tensor.shape
+            header = torch.empty(experts, 2 * groups * pairs, outputs, dtype=dtype, device="meta")
+            found[name] = StoredTensor(header, partial(_from_mxfp4, tensor, scales, dtype))
+        elif scales := tensors.get(f"{key}_scale_inv"):
+            found[key] = StoredTensor(tensor.header.to(dtype), partial(_from_fp8, tensor, scales, block, dtype))
+        elif tensor.header.is_floating_point() and tensor.header.itemsize == 1 and not key.endswith("_scale_inv"):
+            raise InputError(f"{spec.key}: {spec.name} has no {key}_scale_inv. Name the unquantized model.")
+        elif not key.endswith(("_scales", "_scale_inv", ".activation_scale")):
+            found[key] = tensor
+    return found
+
+
+def _from_mxfp4(blocks: StoredTensor, scales: StoredTensor, dtype: torch.dtype) -> Tensor:
+    return convert_moe_packed_tensors(blocks.read(), scales.read(), dtype=dtype)
+
+
+def _from_fp8(weight: StoredTensor, scales: StoredTensor, block: list[int] | None, dtype: torch.dtype) -> Tensor:
+    """There is one scale for each block, of which the last may be cut short, or one for the whole matrix."""
+    factors = scales.read()
+    factors = (factors - 127.0).exp2() if factors.dtype == torch.uint8 else factors.float()
+    for dim, size in zip((-2, -1), block if block and factors.ndim > 1 else (), strict=False):
+        factors = factors.repeat_interleave(size, dim).narrow(dim, 0, weight.shape[dim])
+    return (weight.read().float() * factors).to(dtype)
+
+
+def carried(spec: BackboneSpec, model: Any, team: int | None = None) -> list[Piece]:
+    """What the base's files hold and the model was built without, such as towers. A whole result gets it as it is."""
+    has_own_score_head = spec.classifier and model.can_generate()
+    if not (is_wrapped(spec.config) or has_own_score_head):
+        return []
+    tensors, held = stored_tensors(spec), _plain_names(model)
+    names = internals.loaded_names(model, list(tensors))
+    return [
+        Piece(key, tensors[key].header.nbytes, partial(_on_owner, tensors[key], team or world.size()), as_stored=True)
+        for key, (name, _) in names.items()
+        if name not in held and key not in held and (has_own_score_head or "lm_head" not in key)
+    ]
+
+
+def _plain_names(model: Any) -> set[str]:
+    """As they were before any adapter."""
+    return {re.sub(r"\.(base_layer|original)\.", ".", name) for name in model.state_dict()}
+
+
+def _on_owner(tensor: StoredTensor, team: int, owner: int) -> Tensor | None:
+    return tensor.read() if owner == world.rank() % team else None
 
 
 def saved_buffers(model: Any) -> dict[str, Tensor]:

@@ -104,7 +104,7 @@ def _candidates(setup: Setup) -> list[Choice]:
     recipe, rollout, per_node = setup.recipe, setup.recipe.rollout, setup.hardware.ranks_per_node
     if rollout.tensor_parallel_size:
         return [("tensor_parallel", rollout.tensor_parallel_size)]
-    sizes = possible_sizes(setup.placement.backbones["policy"].config, per_node)
+    sizes = possible_sizes(setup.placement.backbones["policy"].text, per_node)
     split: list[Choice] = [("tensor_parallel", size) for size in sizes]
     if rollout.mode == "tensor_parallel":
         return split or [("tensor_parallel", max(2, per_node))]  # which `split_problems` refuses
@@ -116,7 +116,7 @@ def _candidates(setup: Setup) -> list[Choice]:
 
 
 def rollout_problems(setup: Setup) -> list[str]:
-    config = setup.placement.backbones["policy"].config
+    config = setup.placement.backbones["policy"].text
     return split_problems(setup.recipe, config, setup.hardware.ranks_per_node) + vllm.problems(setup)
 
 

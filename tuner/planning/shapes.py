@@ -11,9 +11,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tuner.models import internals
 from tuner.models.backbone import Backbone
-from tuner.models.loading import DTYPES, skeleton
+from tuner.models.loading import skeleton
 from tuner.models.serving import Served
-from tuner.models.specs import AdapterSpec, BackboneSpec, Placement
+from tuner.models.specs import DTYPES, AdapterSpec, BackboneSpec, Placement
 from tuner.planning.tensor_parallel import split_plan
 
 _MLP_KEYS = ("moe_intermediate_size", "intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "hidden_dim")
@@ -114,14 +114,14 @@ class _Skeleton:
         output = model.get_output_embeddings()
         stack = placement.roles["policy"].adapters if name == "policy" else ()
         speakers = {role: spec for role, spec in placement.roles.items() if spec.backbone == name and not spec.head}
-        plan = split_plan(model.config)
+        plan = split_plan(backbone.config)
         split = [part for path, part in model.named_modules() if any(fnmatchcase(path, f"*.{each}") for each in plan)]
         return Shape(
             shares=self._shares(name, placement),
-            layer=_layer(backbone, max(self.layers, key=lambda layer: count(layer.parameters()), default=model)),
-            layers=len(self.layers) * self.repeats or model.config.num_hidden_layers,
+            layer=self._largest_layer(placement),
+            layers=len(self.layers) * self.repeats or getattr(backbone.config, "num_hidden_layers", 1),
             itemsize=DTYPES[backbone.spec.dtype].itemsize,
-            vocabulary=model.config.vocab_size,
+            vocabulary=backbone.config.vocab_size,
             largest=max(parameter.numel() for parameter in model.parameters()),
             largest_trained=max((parameter.numel() for parameter in backbone.trained().values()), default=0),
             chunks_logits=backbone.spec.chunked_log_probs,
@@ -131,6 +131,19 @@ class _Skeleton:
             policy_adapters=sum(self.count(backbone.adapters.parameters(adapter).values()) for adapter in stack),
             served={role: Served.of(backbone, spec.adapters) for role, spec in speakers.items()},
         )
+
+    def _largest_layer(self, placement: Placement) -> Layer:
+        """A config that does not speak of heads and widths as most do gets a guess, since a run needs no estimate."""
+        layer = max(self.layers, key=lambda layer: count(layer.parameters()), default=self.backbone.model)
+        try:
+            return _layer(self.backbone, layer)
+        except (AttributeError, TypeError, ValueError, ArithmeticError, LookupError):
+            placement.warnings.append(
+                f"The layers of {self.backbone.spec.name} are unusual, so its estimates are rough."
+            )
+            size = count(layer.parameters())
+            width = max(1, round((size / 12) ** 0.5))
+            return Layer(size, width, 1, width, width, 4 * width, _trained(layer), unpadded=False, visited=size)
 
     def _shares(self, name: str, placement: Placement) -> dict[str, Share]:
         """An adapter or head counts for the first role that uses it, and the base for the role it is named after."""
@@ -173,10 +186,10 @@ def _keep_one_layer(model: nn.Module) -> int:
 
 
 def _layer(backbone: Backbone, layer: nn.Module) -> Layer:
-    config = backbone.model.config
+    config = backbone.config
     if config.is_heterogeneous and layer in backbone.layers():
         config = config.per_layer_config[backbone.layers().index(layer)]
-    width, heads = config.hidden_size, config.num_attention_heads
+    width, heads = int(config.hidden_size), int(config.num_attention_heads)
     head_size = getattr(config, "head_dim", None) or width // heads
     experts = getattr(config, "num_experts_per_tok", None) or 0
     named = list(layer.named_parameters())
@@ -190,21 +203,21 @@ def _layer(backbone: Backbone, layer: nn.Module) -> Layer:
         width=width,
         heads=heads,
         queries=heads * head_size,
-        keys=_key_heads(config) * head_size,
-        mlp=(_first(config, _MLP_KEYS) or 4 * width) * max(1, experts),
+        keys=int(_key_heads(config)) * int(head_size),
+        mlp=int(_first(config, _MLP_KEYS) or 4 * width) * max(1, experts),
         gated=any("gate" in name for name, _ in named),
         activation=str(_first(config, ("hidden_activation", "hidden_act", "activation_function", "activation"))),
         norms=sum("Norm" in type(module).__name__ for module in layer.children()) or 2,
         rms_norm=any("RMSNorm" in type(module).__name__ for module in layer.modules()),
         experts=experts,
-        window=getattr(config, "sliding_window", None),
+        window=int(getattr(config, "sliding_window", None) or 0) or None,
         attention=internals.attention_of(backbone.model),
         unpadded=backbone.unpadded,
         trains_norms=bool(backbone.spec.rate),
         trains_attention=any(_is_attention(name) for name in matrices),
         trains_mlp=any(not _is_attention(name) for name in matrices),
-        lora_ranks=sum(len(down) for down in downs),
-        lora_dropped=sum(down.shape[1] for down in downs) * drops,
+        lora_ranks=sum(down.shape[-2] for down in downs),
+        lora_dropped=sum(down.shape[-1] for down in downs) * drops,
         lora_outputs={
             adapter: [len(value) for name, value in named if f".lora_B.{adapter}." in name]
             for adapter in backbone.spec.adapters

@@ -109,6 +109,9 @@ class Lora(Section):
     target_modules: str | list[str] = key(
         "all-linear", "A list of module names, a regex over full names, or `all-linear`.", min_length=1
     )
+    experts: bool | None = key(
+        None, "LoRA on the routed experts too. Default: false, unless `target_modules` names their projections."
+    )
     modules_to_save: Names = key([], "Modules that are trained whole and saved with the adapter.")
     new_adapter: bool = key(False, "Freeze `model.adapter` and train a new adapter on top of it.")
 

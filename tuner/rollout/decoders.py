@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import DynamicCache
 
+from tuner.data.examples import Tokens
 from tuner.distributed import world
 from tuner.models.attention import by_token
+from tuner.models.batches import right_padded
 from tuner.models.varlen import Lengths, varlen_attention
 
 PREFILL_TOKENS = 1024  # per pass; on a GPU, eight times as many
@@ -193,10 +195,10 @@ def _passes(lengths: list[int], limit: int) -> list[list[Piece]]:
 
 
 class PaddedDecoder:
-    """For any model: left padding, and transformers' own cache."""
+    """Left padding, and transformers' own cache. Prompts are read in passes of about `pass_tokens`."""
 
-    def __init__(self, forward: Forward, config: Any) -> None:
-        self._forward = forward
+    def __init__(self, forward: Forward, config: Any, pass_tokens: int | None = None) -> None:
+        self._forward, self._pass_tokens = forward, pass_tokens or _prefill_tokens()
         self._cache = DynamicCache(config=config)
 
     def prefill(self, prompts: list[list[int]]) -> Tensor:
@@ -204,7 +206,7 @@ class PaddedDecoder:
         ids = world.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         mask = world.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         end = 0
-        for chunk in ids.split(max(1, _prefill_tokens() // len(prompts)), dim=1):
+        for chunk in ids.split(max(1, self._pass_tokens // len(prompts)), dim=1):
             end += chunk.shape[1]
             self._mask = mask[:, :end]
             logits = self._run(chunk, lengths=[[len(prompt)] for prompt in prompts])
@@ -224,3 +226,21 @@ class PaddedDecoder:
         inputs = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
         last = torch.arange(1, rows + 1, device=ids.device) * width - 1
         return self._forward(inputs | more | {"cache": self._cache, "use_cache": True}, last)
+
+
+class PlainDecoder:
+    """For any model: no cache, so each token takes a pass over all those before it."""
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+
+    def prefill(self, prompts: list[list[int]]) -> Tensor:
+        self._rows = prompts
+        batch = right_padded([Tokens.answer(row, []) for row in prompts], world.device())
+        return self._forward(batch.inputs | {"use_cache": False}, batch.last_tokens())
+
+    def keep(self, rows: list[int]) -> None:
+        self._rows = [self._rows[row] for row in rows]
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        return self.prefill([[*row, token] for row, token in zip(self._rows, tokens.tolist(), strict=True)])

@@ -13,7 +13,8 @@ from tuner.distributed.partition import cut, deal
 from tuner.models.roles import FILLER, Role
 from tuner.recipe.schema import Recipe, Rollout
 from tuner.rollout import cuda_graphs
-from tuner.rollout.decoders import Decoder, PaddedDecoder, UnpaddedDecoder
+from tuner.rollout.cache_check import padded_decoder
+from tuner.rollout.decoders import Decoder, UnpaddedDecoder
 from tuner.rollout.fusing import fused
 from tuner.rollout.sampler import Request, Response, sample
 from tuner.rollout.tensor_parallel import TensorParallelCopy
@@ -61,6 +62,7 @@ class Gathered:
     def __init__(self, policy: Role, settings: Rollout, chat: Chat) -> None:
         self.policy, self.settings, self.chat = policy, settings, chat
         self.recorder = cuda_graphs.Recorder()
+        self._padded = None if policy.backbone.unpadded else padded_decoder(policy)
 
     def log_prob_temperature(self, temperature: float) -> float:
         return temperature
@@ -89,9 +91,8 @@ class Gathered:
         return [done[index] for index in range(len(requests))]
 
     def decoder(self) -> Decoder:
-        backbone = self.policy.backbone
-        if not backbone.unpadded:
-            return PaddedDecoder(self._forward, backbone.model.config)
+        if self._padded:
+            return self._padded(self._forward)
         if self.settings.cuda_graphs and self.holds_weights and cuda_graphs.is_available():
             return cuda_graphs.CudaGraphDecoder(self._forward, self.settings.max_new_tokens, self.recorder)
         return UnpaddedDecoder(self._forward, self.settings.max_new_tokens)

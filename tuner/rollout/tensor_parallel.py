@@ -27,9 +27,10 @@ class TensorParallelCopy:
         self._policy, self._tp = policy, _Group(size)
         source = policy.backbone
         self.backbone = Backbone(skeleton(source.spec), source.spec, seed=0).eval()
-        self.backbone.model.set_attn_implementation(attention_of(source.model))
+        self.backbone.set_attention(attention_of(source.model))
+        self.backbone.own_logits = source.own_logits
         self._sharders: dict[str, Callable[[Tensor], Tensor]] = {}
-        plan = styles.split_plan(source.model.config)
+        plan = styles.split_plan(source.config)
         siblings: dict[tuple[str, int, bool], list[nn.Module]] = {}
         for path, module in self.backbone.model.named_modules():
             for pattern, style in plan.items():
@@ -87,6 +88,8 @@ class _Group:
         self.size, self._place, self._group = size, world.rank() % size, world.neighbours(size)
 
     def sharder(self, name: str, style: str) -> Callable[[Tensor], Tensor] | None:
+        if style == styles.EXPERTS and "lora_A_gate_up" in name:
+            return None
         if style == styles.EXPERTS and "gate_up" in name:  # [experts, gate then up, hidden]
             return lambda weight: self._part(weight.unflatten(1, (2, -1)), 2).flatten(1, 2)
         if style in (styles.COLUMNS, styles.COLUMNS_GATHERED):

@@ -21,6 +21,7 @@ class Piece:
     name: str
     size: int  # bytes
     fetch: Callable[[int], Tensor | None]
+    as_stored: bool = False  # it has a file's name and shape already, and is not converted
 
 
 def write_shards(
@@ -40,14 +41,15 @@ def write_shards(
     groups = partition.cut(list(range(len(pieces))), sizes, None, limit, padded=False)
     files: dict[str, str] = {}
     for first in range(0, len(groups), team):
-        mine = {}
+        mine: dict[str, Tensor] = {}
+        copied: dict[str, Tensor] = {}
         for owner, group in enumerate(groups[first : first + team]):
             for piece in (pieces[index] for index in group):
                 if (tensor := piece.fetch(owner)) is not None:
-                    mine[piece.name] = tensor.to("cpu", copy=True)
-        if mine:
+                    (copied if piece.as_stored else mine)[piece.name] = tensor.to("cpu", copy=True)
+        if mine or copied:
             name = f"{stem}-{first + world.rank() % team + 1:05d}-of-{len(groups):05d}.safetensors"
-            mine = {key: tensor.contiguous() for key, tensor in convert(mine).items()}
+            mine = {key: tensor.contiguous() for key, tensor in (convert(mine) | copied).items()}
             _save(mine, folder / name)
             files |= dict.fromkeys(mine, name)
     return {key: name for part in world.gather(files) for key, name in part.items()}

@@ -86,7 +86,7 @@ class ReferenceLogProbs:
         spec = placement.backbones[role.backbone]
         adapters = [stored.fingerprint(saved.name) for name in role.adapters if (saved := spec.adapters[name].saved)]
         new_rows = [spec.new_token_ids, self._setting.recipe.seed] if spec.new_token_ids else None
-        rope = getattr(spec.config, "rope_parameters", None)
+        rope = getattr(spec.text, "rope_parameters", None)
         parts = [stored.fingerprint(spec.name, spec.revision), adapters, spec.dtype, spec.quantize, rope, new_rows]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 

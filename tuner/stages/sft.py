@@ -37,5 +37,5 @@ class Sft(OneUpdateStage):
         return metrics | {"target_tokens": targets}
 
     def _imbalance(self, batch: Batch, router_logits: Tensor) -> Tensor:
-        per_token = self.policy.backbone.model.config.num_experts_per_tok
+        per_token = self.policy.backbone.config.num_experts_per_tok
         return torch.stack([load_balancing(router_logits[:, places], per_token) for places in batch.places])

@@ -14,9 +14,9 @@ from typing import Any
 from tuner.distributed import host, world
 from tuner.errors import InputError
 from tuner.models import stored
-from tuner.models.loading import DTYPES
+from tuner.models.config import text_config
 from tuner.models.serving import Served
-from tuner.models.specs import BackboneSpec
+from tuner.models.specs import DTYPES, BackboneSpec
 from tuner.planning import vllm as planned
 from tuner.planning.hardware import amount
 from tuner.planning.setup import Setup
@@ -71,7 +71,7 @@ def problems(setup: Setup, vocabulary: int | None, reaches_urls: bool = True) ->
             served = setup.shapes[name].served[role]
             if served.rank(world.on_gpu()) is None and getattr(served.config, "quantization_config", None):
                 found.append("rollout.mode: vLLM cannot be sent weights that are stored quantized. Use `auto`.")
-            if (padding := served.config.vocab_size - (vocabulary or 2**31)) > MOST_BIASED_TOKENS:
+            if (padding := text_config(served.config).vocab_size - (vocabulary or 2**31)) > MOST_BIASED_TOKENS:
                 found.append(
                     f"rollout.mode: the policy has {padding:,} token ids that another of the run's models lacks, and "
                     f"vLLM can ban {MOST_BIASED_TOKENS:,}. Use models of one vocabulary size, or rollout.mode=auto."

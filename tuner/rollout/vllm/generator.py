@@ -19,8 +19,8 @@ from tuner.distributed.partition import deal
 from tuner.distributed.scratch import scratch_folder
 from tuner.errors import StepError
 from tuner.models import serving
-from tuner.models.loading import DTYPES
 from tuner.models.roles import Role
+from tuner.models.specs import DTYPES
 from tuner.planning.hardware import host_bytes
 from tuner.planning.vllm import cache_bytes
 from tuner.recipe.schema import Rollout
@@ -106,7 +106,9 @@ class VllmGenerator:
             server = (
                 vllm.url[index] if vllm.url else ServerProcess(vllm, self._flags(), groups[index], self._folder, number)
             )
-            self._replicas[number] = Replica(server, Completions(self.settings, self.chat, self._config.vocab_size))
+            self._replicas[number] = Replica(
+                server, Completions(self.settings, self.chat, self.policy.backbone.config.vocab_size)
+            )
             self._cleanup.callback(self._replicas[number].close)
 
     @property

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tuner.data.examples import Tokens
 from tuner.distributed import world
-from tuner.models.loading import DTYPES
+from tuner.models.specs import DTYPES
 from tuner.recipe.schema import Model, Train
 
 

@@ -12,6 +12,7 @@ from tuner.data.chat import Chat, load_chat
 from tuner.errors import InputError, RunError
 from tuner.models import internals, stored
 from tuner.models.card import model_card
+from tuner.models.config import set_for_text
 from tuner.models.placement import place_frozen
 from tuner.models.results import saved_config, write_index
 from tuner.planning.hardware import parse_size
@@ -96,9 +97,9 @@ def _write_config(folder: Path, merged: Merged, chat: Chat) -> None:
     if merged.spec.classifier:
         # transformers scores the last token that is not padding, so padding must not be a token that rows end in.
         pad = chat.tokenizer.pad_token_id
-        config.pad_token_id = None if pad in (*chat.closing_ids, *chat.stop_ids) else pad
+        set_for_text(config, pad_token_id=None if pad in (*chat.closing_ids, *chat.stop_ids) else pad)
     else:
-        config.tie_word_embeddings = merged.tied
+        set_for_text(config, tie_word_embeddings=merged.tied)
     config.save_pretrained(folder)
     if model.is_custom_code():
         custom_object_save(model, folder)

@@ -1,8 +1,8 @@
 """Merge a LoRA adapter into its base lazily: each tensor is read and merged only when it is written."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -12,79 +12,95 @@ from tuner import console
 from tuner.errors import InputError
 from tuner.models import internals
 from tuner.models.adapters import Adapters
+from tuner.models.config import quantization_of, widened
 from tuner.models.heads import REWARD_HEAD
-from tuner.models.loading import DTYPES, embeddings, skeleton
-from tuner.models.specs import BackboneSpec
-from tuner.models.weight_files import StoredTensor, inherited_buffers, stored_tensors
+from tuner.models.loading import embeddings, skeleton
+from tuner.models.specs import DTYPES, BackboneSpec
+from tuner.models.weight_files import StoredTensor, carried, inherited_buffers, stored_tensors
 from tuner.runs.tensors import Piece
 
-
-@dataclass(frozen=True)
-class Update:
-    """LoRA's delta, scale x left [rows, r] @ right [r, columns], in the layout of the weight that it is added to."""
-
-    left: Tensor
-    right: Tensor
-    scale: float
+Group = tuple[tuple[str, StoredTensor], ...]  # stored tensors, with their keys, that loading converts together
+Update = Callable[[], Tensor]  # LoRA's delta, in fp32 and in the layout of the weight that it is added to
 
 
 class Merged:
-    """A merged model's tensors, as `pieces`. Those that loading would fuse, such as experts, are copied as stored."""
+    """A merged model's tensors, as `pieces`. Those that loading would fuse or split keep the form of the base's files."""
 
     def __init__(self, spec: BackboneSpec) -> None:
-        self.spec, self.model = spec, skeleton(spec)
+        self.spec, self.model, self._dtype = spec, skeleton(spec), DTYPES[spec.dtype]
+        self._plain = skeleton(spec)  # keeps its names, where `model` gets the adapter
         self._wanted: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         self._sources: dict[str, StoredTensor] = {}
         self._updates: dict[str, Update] = {}
         self._replacements: dict[str, Tensor] = {}
-        self._fused: set[str] = set()
-        self.pieces: list[Piece] = []
+        self._restored = lru_cache(maxsize=1)(self._through_loading)
+        self.pieces = carried(spec, self.model)
         pair = [f"{path}.weight" for path in embeddings(self.model)]
-        self._find_sources()
         self._read_adapter()
+        self._find_sources()
         self.tied = len(pair) == 2 and self._keep_tied(*pair)
         self.pieces += [self._piece(name) for name in self._wanted]
 
     def _find_sources(self) -> None:
-        if getattr(self.spec.config, "quantization_config", None):
+        if quantization_of(widened(self.spec.config)):
             raise InputError(
                 f"{self.spec.name} is stored quantized. Name its unquantized original with model.name_or_path=..."
             )
-        tensors = stored_tensors(self.spec)
-        for key, (name, is_part) in internals.loaded_names(self.model, list(tensors)).items():
+        tensors, groups = stored_tensors(self.spec), defaultdict(list)
+        for key, (name, is_part) in internals.loaded_names(self._plain, list(tensors)).items():
             if name in self._wanted and is_part:
-                self._fused.add(name)
-                source, dtype = tensors[key], DTYPES[self.spec.dtype]
-                size = source.shape.numel() * dtype.itemsize
-                self.pieces.append(Piece(key, size, partial(merge_lora_weight, key, source.read, None, dtype)))
+                groups[name].append((key, tensors[key]))
             elif name in self._wanted:
                 self._sources[name] = tensors[key]
-        self._wanted = {name: tensor for name, tensor in self._wanted.items() if name not in self._fused}
-        self._sources |= inherited_buffers(self.spec, self.model, self._wanted.keys() - self._sources.keys())
+        for group in map(tuple, groups.values()):
+            names = internals.as_loaded(self._plain, {key: source.header for key, source in group}).keys()
+            changes = names & {*self._updates, *self._replacements}
+            self._wanted = {name: tensor for name, tensor in self._wanted.items() if name not in names}
+            for key, source in group:
+                read = partial(self._part, group, key) if changes else source.read
+                fetch = partial(merge_lora_weight, key, read, None, self._dtype)
+                self.pieces.append(Piece(key, source.shape.numel() * self._dtype.itemsize, fetch, as_stored=True))
+        self._sources |= inherited_buffers(self.spec, self._plain, self._wanted.keys() - self._sources.keys())
         # Of weights that share their memory, a file holds one, under any of their names.
         by_weight = {self._wanted[name]: source for name, source in self._sources.items()}
         for name, tensor in self._wanted.items():
             if tensor in by_weight:
                 self._sources.setdefault(name, by_weight[tensor])
 
+    def _part(self, group: Group, key: str) -> Tensor:
+        parts = self._restored(group)
+        if key not in parts:
+            raise InputError(f"{self.spec.name} stores {key} in a form that a merged weight cannot be put back into.")
+        return parts[key]
+
+    def _through_loading(self, group: Group) -> dict[str, Tensor]:
+        """Fuse or split stored tensors as loading does, merge, and undo that."""
+        loaded = internals.as_loaded(self._plain, {key: source.read() for key, source in group})
+        loaded = {name: self._replacements.get(name, tensor) for name, tensor in loaded.items()}
+        merged = {
+            name: merge_lora_weight(name, one.detach, self._updates.get(name), self._dtype, 0)
+            for name, one in loaded.items()
+        }
+        return internals.as_published(self._plain, merged)
+
     def _read_adapter(self) -> None:
-        adapter = self.spec.adapters.get("policy")
-        if adapter is None or adapter.saved is None:
+        spec = self.spec.adapters.get("policy")
+        if spec is None or spec.saved is None:
             return
-        weights = adapter.saved.weights
         # Attaching it to the meta-device model checks its keys and shapes, and gives each layer's scale.
-        for path, layer in Adapters(self.model, self.spec.adapters, seed=0).layers.items():
-            self._updates[f"{path}.weight"] = _update(path, layer.base_layer, weights, layer.scaling["policy"])
+        adapters = Adapters(self.model, self.spec.adapters, seed=0)
+        weights = adapters.saved_weights(spec)
+        for path, layer in adapters.layers.items():
+            self._updates[f"{path}.weight"] = partial(_delta, path, layer.base_layer, weights, layer.scaling["policy"])
+        for path, projection in adapters.experts.items():
+            down, up = (weights[f"{path}.lora_{factor}.weight"].float() for factor in "AB")
+            self._updates[path] = partial(projection.delta, down, up, projection.scaling["policy"])
         self._replacements = {key: value for key, value in weights.items() if ".lora_" not in key}
         if self.spec.classifier:
-            self._replacements[f"{REWARD_HEAD}.weight"] = adapter.saved.head["weight"]
-            if "bias" in adapter.saved.head:
-                bias = adapter.saved.head["bias"].item()
+            self._replacements[f"{REWARD_HEAD}.weight"] = spec.saved.head["weight"]
+            if "bias" in spec.saved.head:
+                bias = spec.saved.head["bias"].item()
                 console.warn(f"A sequence classifier's head has no bias. Add {bias:.6g} to get the run's scores.")
-        if fused := self._fused & {*self._updates, *self._replacements}:
-            raise InputError(
-                f"{adapter.saved.name}: cannot merge into {min(fused)}, which the base stores in other parts."
-            )
 
     def _keep_tied(self, embedding: str, head: str) -> bool:
         """Keep the embedding and the head tied only if their merged weights are equal. Return whether they are."""
@@ -112,11 +128,10 @@ class Merged:
         return Piece(name, wanted.nbytes, fetch)
 
 
-def _update(path: str, layer: nn.Module, weights: dict[str, Tensor], scale: float) -> Update:
+def _delta(path: str, layer: nn.Module, weights: dict[str, Tensor], scale: float) -> Tensor:
     pattern = "{}.lora_embedding_{}" if isinstance(layer, nn.Embedding) else "{}.lora_{}.weight"
     down, up = (weights[pattern.format(path, factor)].float() for factor in "AB")
-    inputs_first = isinstance(layer, nn.Embedding | Conv1D)
-    return Update(down.T, up.T, scale) if inputs_first else Update(up, down, scale)
+    return scale * down.T @ up.T if isinstance(layer, nn.Embedding | Conv1D) else scale * up @ down
 
 
 def merge_lora_weight(
@@ -125,8 +140,8 @@ def merge_lora_weight(
     """Read a weight, add its LoRA delta in fp32, and round the sum once to `dtype`."""
     tensor = read()
     if update:
-        tensor = tensor.to(torch.float32, copy=True).addmm_(update.left, update.right, alpha=update.scale)
-    tensor = tensor.to(dtype)
+        tensor = update().add_(tensor)
+    tensor = tensor.to(dtype) if tensor.is_floating_point() else tensor
     if dtype == torch.float16 and tensor.isinf().any():
         raise InputError(f"--dtype: {name} has values that are too large for fp16. Use bf16 or fp32.")
     return tensor

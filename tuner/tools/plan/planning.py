@@ -148,7 +148,7 @@ class _Stage:
     def _add_tokens(self, placement: Placement) -> None:
         """With no tokenizer to ask, every added token is new."""
         spec = placement.backbones["policy"]
-        first = spec.config.vocab_size
+        first = spec.text.vocab_size
         guessed = tuple(range(first, first + len(self.real.model.special_tokens + self.real.model.added_tokens)))
         spec.new_token_ids = self.chat.added_ids if self.chat else guessed
         if "policy" in spec.adapters:

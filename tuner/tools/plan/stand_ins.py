@@ -11,7 +11,7 @@ from tuner import hub
 from tuner.jobs import unwritten
 from tuner.jobs.unwritten import Unwritten
 from tuner.models import stored
-from tuner.models.config import is_classifier, load_config
+from tuner.models.config import is_classifier, load_config, text_config
 from tuner.models.heads import REWARD_HEAD
 from tuner.models.specs import Placement
 from tuner.models.tiny import full_config
@@ -85,7 +85,8 @@ class StandIns:
         options |= {"lora_alpha": lora.lora_alpha, "base_model_name_or_path": self._readable(model.base)}
         path = self._new_path(name)
         write_json(Path(path, stored.ADAPTER_CONFIG), options)
-        head = torch.zeros(len(model.labels or ()), getattr(config, "word_embed_proj_dim", config.hidden_size))
+        text = text_config(config)
+        head = torch.zeros(len(model.labels or ()), getattr(text, "word_embed_proj_dim", text.hidden_size))
         save_file({f"{REWARD_HEAD}.weight": head} if model.labels else {}, Path(path, stored.ADAPTER_WEIGHTS))
         _record(path, model)
         self._loras[path] = lora

@@ -10,6 +10,7 @@ import torch
 from tuner.errors import InputError
 from tuner.jobs import unwritten
 from tuner.jobs.resolve import resolve
+from tuner.models.config import text_config
 from tuner.models.placement import place_roles
 from tuner.planning.choices import settled, split_problems
 from tuner.planning.hardware import Hardware, named_in
@@ -74,7 +75,7 @@ def check_split(recipe: Recipe, config: Any, hardware: RealDevices) -> None:
     if (size := recipe.rollout.tensor_parallel_size) and not recipe.uses_vllm:
         split = recipe.model_copy(deep=True)
         split.rollout.mode = "tensor_parallel"
-        if problems := split_problems(split, config, hardware.ranks_per_node or size):
+        if problems := split_problems(split, text_config(config), hardware.ranks_per_node or size):
             raise InputError(*problems)
 
 

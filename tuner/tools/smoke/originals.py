@@ -70,4 +70,5 @@ def lora_layers(config: PretrainedConfig, adapter: AdapterSpec, name: str = "pol
     """Lay an adapter on an empty model of full size, refuse it if it does not fit, and return the layers it covers."""
     spec = BackboneSpec(config.model_type, config, "fp32", None, "model", classifier=is_classifier(config))
     spec.adapters[name] = adapter
-    return list(Adapters(skeleton(spec), spec.adapters, seed=0).layers)
+    adapters = Adapters(skeleton(spec), spec.adapters, seed=0)
+    return [*adapters.layers, *adapters.experts]

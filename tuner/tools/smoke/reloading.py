@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from tuner.errors import RunError
 from tuner.hub import first_line
+from tuner.models.architecture import auto_class
+from tuner.models.config import text_config
 from tuner.recipe.schema import Recipe
 from tuner.runs.checkpoint import Checkpoint, DamagedError, checkpoints_in
 from tuner.tools.smoke.writing import quietly
@@ -40,14 +42,18 @@ def check_stage(recipe: Recipe) -> None:
 def _outputs(recipe: Recipe, final: Path) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(final, trust_remote_code=recipe.model.trust_remote_code)
     scores = recipe.kind.scores
-    model, report = (AutoModelForSequenceClassification if scores else AutoModelForCausalLM).from_pretrained(
-        recipe.model.name_or_path if recipe.uses_lora else final,
+    whole = recipe.model.name_or_path if recipe.uses_lora else final
+    auto = auto_class(AutoConfig.from_pretrained(whole), scores)
+    if scores and auto is not AutoModelForSequenceClassification:  # transformers has no classifier to load it with
+        return torch.zeros(0)
+    model, report = auto.from_pretrained(
+        whole,
         dtype=torch.float32,
         output_loading_info=True,
         **({"num_labels": 1} if scores else {}),
     )
     if recipe.uses_lora:
-        if len(tokenizer) > model.config.vocab_size:
+        if len(tokenizer) > text_config(model.config).vocab_size:
             model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on without them
         model = PeftModel.from_pretrained(model, final)

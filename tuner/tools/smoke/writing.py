@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PretrainedConfig
+from transformers import AutoConfig, PretrainedConfig
 from transformers.utils import logging
 
+from tuner.models.architecture import auto_class, drop_towers, swap_in_score_head
+from tuner.models.config import text_config
 from tuner.models.stored import RECORD
 from tuner.models.tiny import stand_in_tokenizer, tiny_config, write_tiny_model
 from tuner.runs.files import write_json
@@ -60,7 +62,9 @@ def quietly() -> Iterator[None]:
 
 def real_tokenizer(base: Base, bases: Collection[Base]) -> Any:
     """Return a model's tokenizer, or else that of an adapter or a model that seems to have the same vocabulary."""
-    kin = [other for other in (base, *bases) if other.config.vocab_size == base.config.vocab_size]
+    kin = [
+        other for other in (base, *bases) if text_config(other.config).vocab_size == text_config(base.config).vocab_size
+    ]
     found = [one for other in kin for one in (other.tokenizer, *(adapter.tokenizer for adapter in other.adapters))]
     return next((tokenizer for tokenizer in found if tokenizer is not None), None)
 
@@ -70,7 +74,7 @@ def write_base(base: Base, tokenizer: Any, tensor_parallel_size: int, head_size:
     if tokenizer is None:
         # Models that differ in vocabulary must go on differing: it decides what can be a critic or a reference.
         tokenizer = stand_in_tokenizer()
-        tokenizer.add_tokens([f"<one of {base.config.vocab_size} tokens>"])
+        tokenizer.add_tokens([f"<one of {text_config(base.config).vocab_size} tokens>"])
     words = max(len(one) for one in (tokenizer, *(adapter.tokenizer or () for adapter in base.adapters)))
     config = tiny_config(
         base.config,
@@ -92,10 +96,11 @@ def write_base(base: Base, tokenizer: Any, tensor_parallel_size: int, head_size:
 def _write_adapter(adapter: Adapter, base: Path) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive(0, adapter.folder.name))
-        if adapter.labels:
-            model = AutoModelForSequenceClassification.from_pretrained(str(base), num_labels=len(adapter.labels))
-        else:
-            model = AutoModelForCausalLM.from_pretrained(str(base))
+        labels = {"num_labels": len(adapter.labels)} if adapter.labels else {}
+        model = auto_class(AutoConfig.from_pretrained(base), bool(labels)).from_pretrained(str(base), **labels)
+        drop_towers(model)
+        if labels and model.can_generate():
+            swap_in_score_head(model)
         model = get_peft_model(
             model, LoraConfig(task_type="SEQ_CLS" if adapter.labels else "CAUSAL_LM", **adapter.options)
         )

@@ -1,0 +1,129 @@
+"""LoRA on routed experts, which transformers holds fused: one tensor for each projection of a layer.
+
+A is [experts, rank, inputs] and B is [experts, outputs, rank]. They are parameters of the experts' own module, so that
+ZeRO-3 gathers them with it. Only files have peft's layout and keys.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuner.distributed import shards
+from tuner.models import internals
+
+# The names that the projections had while each expert was a module.
+_FORMER_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+_ALIGNMENT = 8  # the grouped product needs rows of whole 16 bytes
+
+
+class Projection:
+    """One fused weight with its adapters. It answers to the names of peft's layers."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+        self.r: dict[str, int] = {}
+        self.scaling: dict[str, float] = {}
+        self.active: list[str] = []
+        self._is_transposed = getattr(module, "is_transposed", False)
+
+    @property
+    def weight(self) -> nn.Parameter:
+        return self.module.get_parameter(self.name)
+
+    def add(self, adapter: str, rank: int, scaling: float) -> None:
+        count, *sides = shards.shape(self.weight)
+        outputs, inputs = reversed(sides) if self._is_transposed else sides
+        for factor, shape in (("A", (count, rank, inputs)), ("B", (count, outputs, rank))):
+            zeros = torch.zeros(shape, device=self.weight.device)
+            self.module.register_parameter(f"lora_{factor}_{self.name}_{adapter}", nn.Parameter(zeros))
+        self.r[adapter], self.scaling[adapter] = rank, scaling
+
+    def factors(self, adapter: str) -> list[nn.Parameter]:
+        return [self.module.get_parameter(f"lora_{factor}_{self.name}_{adapter}") for factor in "AB"]
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        yield self.weight
+        for adapter in self.r:
+            yield from self.factors(adapter)
+
+    def get_delta_weight(self, adapter: str) -> Tensor:
+        return self.delta(*self.factors(adapter), self.scaling[adapter])
+
+    def delta(self, down: Tensor, up: Tensor, scaling: float) -> Tensor:
+        product = (scaling * up) @ down
+        return product.mT if self._is_transposed else product
+
+    def added(self, product: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Iterator[Tensor]:
+        """What each active adapter adds to the output. `product` multiplies each row with its own expert's matrix."""
+        for adapter in self.active:
+            (down, up), spare = self.factors(adapter), -self.r[adapter] % _ALIGNMENT
+            down, up = nn.functional.pad(down, (0, 0, 0, spare)), nn.functional.pad(up, (0, spare))
+            yield product(product(inputs, down) * self.scaling[adapter], up)
+
+
+def projections(model: nn.Module) -> dict[str, Projection]:
+    """By the name of each weight."""
+    return {
+        f"{path}.{name}": Projection(module, name)
+        for path, module in model.named_modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if "expert" in path and len(shards.shape(weight)) == 3
+    }
+
+
+def named(paths: Iterable[str], names: str | list[str]) -> dict[str, list[str]]:
+    """For each of a recipe's names, the projections that it means. A regex has to speak of experts."""
+
+    def means(name: str, path: str) -> bool:
+        if isinstance(names, str) and not names.isidentifier():
+            return "experts" in name and bool(re.fullmatch(name, path))
+        owner, _, last = path.rpartition(".")
+        return any(f".{owner}.{one}".endswith(f".{name}") for one in (last, *_FORMER_NAMES.get(last, ())))
+
+    found = {
+        name: [path for path in paths if means(name, path)] for name in ([names] if isinstance(names, str) else names)
+    }
+    return {name: own for name, own in found.items() if own}
+
+
+def take_over(adapted: Iterable[Projection]) -> None:
+    by_module: dict[nn.Module, list[Projection]] = {}
+    for projection in adapted:
+        by_module.setdefault(projection.module, []).append(projection)
+    for module, own in by_module.items():
+        module.forward = partial(_forward, module, module.forward, own)
+
+
+def _forward(
+    module: nn.Module, plain: Callable[..., Tensor], own: list[Projection], *args: Any, **kwargs: Any
+) -> Tensor:
+    if not (active := [projection for projection in own if projection.active]):
+        return plain(*args, **kwargs)
+    if internals.has_grouped_experts(module):
+        extras = {projection.weight: projection.added for projection in active}
+        return internals.grouped_experts(module, extras, *args, **kwargs)
+    # As peft does for all. In half precision, the sum rounds a small update away.
+    vars(module).update({one.name: sum(map(one.get_delta_weight, one.active), one.weight) for one in active})
+    try:
+        return plain(*args, **kwargs)
+    finally:
+        for projection in active:
+            del vars(module)[projection.name]
+
+
+def file_prefixes(paths: list[str]) -> dict[str, str]:
+    """peft wraps a module once for each of its weights, in their order, and a key shows only how deep its wrapper is."""
+    owners = [path.rpartition(".")[0] for path in paths]
+    return {path: owners[at] + ".base_layer" * owners[at + 1 :].count(owners[at]) for at, path in enumerate(paths)}
+
+
+def to_file(down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return down.flatten(0, 1), up.permute(1, 2, 0).flatten(1)
+
+
+def from_file(down: Tensor, up: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1)
