@@ -19,6 +19,7 @@ from tuner.recipe import checks
 from tuner.recipe.loading import Pipeline
 from tuner.recipe.schema import Recipe
 from tuner.rollout.vllm import checks as vllm_checks
+from tuner.stages.policy_losses import policy_loss
 from tuner.stages.registry import stage_class
 from tuner.stages.reward_functions import load_functions
 
@@ -72,10 +73,12 @@ def _check_packages(recipe: Recipe) -> None:
 def _option_problems(job: Job) -> list[str]:
     recipe, train = job.recipe, job.recipe.train
     # Now with every default filled in. A stand-in has no reward while an earlier stage is yet to write it.
-    problems = [str(problem) for problem in checks.problems(recipe) if problem.key != "reward"]
+    problems = [str(problem) for problem in checks.problems(recipe) if problem.key not in ("reward", "teacher")]
     stage, functions = stage_class(recipe.stage), [function.short_name for function in recipe.reward.functions]
     shared = [*stage.metrics, *(f"score/{name}" for name in functions)]
     metrics = [*(f"eval_{name}" for name in shared), *shared, *stage.step_metrics]
+    if recipe.kind.reads("grpo"):
+        policy_loss(recipe.grpo)
     if (samples := recipe.rollout.eval_samples) > 1:
         metrics += [f"eval_pass@{k}" for k in reported_ks(samples)]
     if train.keep_best and train.keep_best not in metrics:

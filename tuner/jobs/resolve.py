@@ -10,6 +10,7 @@ from tuner.models.placement import recorded_rope, saved_adapter
 from tuner.models.stored import other_shape
 from tuner.recipe import defaults
 from tuner.recipe.deepspeed_json.merging import apply_user_config
+from tuner.recipe.kinds import ROLES
 from tuner.recipe.schema import Lora, Recipe, RopeScaling
 
 
@@ -29,11 +30,12 @@ def resolve(recipe: Recipe, world_size: int, on_gpu: bool, shapes: bool = False)
 def _fill_precision_and_zero(recipe: Recipe, world_size: int, on_gpu: bool) -> None:
     # A GPU that is only being planned for is taken to have bf16.
     has_bf16 = not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] >= 8
-    for section in (recipe.model, recipe.reference, recipe.reward, recipe.critic):
+    roles = [getattr(recipe, name) for name in ROLES]
+    for section in (recipe.model, *roles):
         if section.dtype == "auto":
             section.dtype = "fp32" if not on_gpu else "bf16" if has_bf16 else "fp16"
     recipe.deepspeed = resolve_section(recipe.deepspeed, recipe.model.dtype, world_size)
-    for role in (recipe.reference, recipe.reward, recipe.critic):
+    for role in roles:
         lacks_master_weights = role is recipe.critic and role.dtype and not recipe.deepspeed
         if role.deepspeed or lacks_master_weights:
             role.deepspeed = resolve_section(role.deepspeed, role.dtype or recipe.model.dtype, world_size)

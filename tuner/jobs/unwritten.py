@@ -49,7 +49,7 @@ def expected(pipeline: Pipeline, stage: str, key: str) -> Unwritten | None:
     labels = labels_for(label)
     # Beside a LoRA policy it is likely an adapter, unless it has named outputs.
     is_adapter = (recipe.uses_lora and label is None) or (key == "reward.model" and recipe.reward.base_adapter)
-    return guess(GUESSED_LORA if is_adapter else None, None if key == "reference.model" else labels)
+    return guess(GUESSED_LORA if is_adapter else None, None if key in ("reference.model", "teacher.model") else labels)
 
 
 def labels_for(label: int | str | None) -> list[str]:
@@ -61,7 +61,9 @@ def labels_for(label: int | str | None) -> list[str]:
 
 def without(pipeline: Pipeline, stage: str, keys: Collection[str]) -> Recipe:
     """A stage as it would be without the models that these keys name: each role falls back on the starting model."""
-    recipe = pipeline.stages[stage].with_models(dict.fromkeys({"reference.model", "critic.model"} & set(keys)))
+    recipe = pipeline.stages[stage].with_models(
+        dict.fromkeys({"reference.model", "teacher.model", "critic.model"} & set(keys))
+    )
     if recipe.model.start_key in keys:
         recipe.model = pipeline.starting_model(stage).model_copy()
         if recipe.model.adapter == pipeline.stages[stage].model.adapter:  # no earlier stage writes it

@@ -12,7 +12,9 @@ from tuner.models.config import WIDENED, is_classifier, load_config, quantizatio
 from tuner.models.heads import REWARD_HEAD, VALUE_HEAD
 from tuner.models.specs import AdapterSpec, BackboneSpec, HeadSpec, Placement, RoleSpec
 from tuner.models.stored import SavedAdapter
-from tuner.recipe.schema import Critic, Lora, Recipe, Reference, Reward, RopeScaling
+from tuner.recipe.schema import Critic, Lora, Recipe, Reference, Reward, RopeScaling, Teacher
+
+RoleSection = Reference | Teacher | Reward | Critic
 
 
 def place_roles(recipe: Recipe, chat: Chat | None, shapes: bool = False, critic_apart: bool = False) -> Placement:
@@ -23,7 +25,9 @@ def place_roles(recipe: Recipe, chat: Chat | None, shapes: bool = False, critic_
     placer = _Placer(recipe, chat, shapes, critic_apart)
     placer.policy()
     if needs_reference(recipe):
-        placer.reference()
+        placer.frozen_policy("reference", recipe.reference)
+    if "teacher" in recipe.kind.roles:
+        placer.frozen_policy("teacher", recipe.teacher)
     if recipe.reward.model:
         placer.reward()
     if "critic" in recipe.kind.roles:
@@ -136,19 +140,19 @@ class _Placer:
             raise InputError(f"model.name_or_path: {backbone.name} is not a causal language model.")
         self.placement.roles["policy"] = RoleSpec("policy", adapters, REWARD_HEAD if backbone.classifier else None)
 
-    def reference(self) -> None:
-        section = self.recipe.reference
+    def frozen_policy(self, role: str, section: Reference | Teacher) -> None:
         if section.model is None:
-            place, backbone = self._place("reference", section, self._copy_of_base())
+            place, backbone = self._place(role, section, self._copy_of_base())
             adapters = self._lay(backbone, start=self.start)
         else:
-            self._require_vocabulary("reference.model", section.model)
-            adapter = SavedAdapter.at(section.model)
-            place, backbone = self._place(
-                "reference", section, self._base_of(section.model, adapter, "reference.model")
-            )
-            adapters = self._lay(backbone, reference=adapter)
-        self.placement.roles["reference"] = RoleSpec(place, adapters)
+            key, adapter = f"{role}.model", SavedAdapter.at(section.model)
+            self._require_vocabulary(key, section.model)
+            own = self._base_of(section.model, adapter, key)
+            if is_classifier(own.config) and role == "teacher":
+                raise InputError(f"{key}: {section.model} is not a causal language model.")
+            place, backbone = self._place(role, section, own)
+            adapters = self._lay(backbone, **{role: adapter})
+        self.placement.roles[role] = RoleSpec(place, adapters)
 
     def reward(self) -> None:
         section = self.recipe.reward
@@ -243,14 +247,14 @@ class _Placer:
         stays = self.critic_apart and Path(adapter.base).is_dir()
         return self.base.name if not stays and adapter.was_trained_on(self.base.name) else adapter.base
 
-    def _wants_own_copy(self, section: Reference | Reward | Critic) -> bool:
+    def _wants_own_copy(self, section: RoleSection) -> bool:
         return section.dtype not in (None, self.base.dtype) or section.deepspeed is not None
 
     def _shares_base(self, backbone: BackboneSpec) -> bool:
         return self.recipe.uses_lora and backbone.key == self.base.key
 
     def _place(
-        self, role: str, section: Reference | Reward | Critic, own: BackboneSpec, shareable: bool = True
+        self, role: str, section: RoleSection, own: BackboneSpec, shareable: bool = True
     ) -> tuple[str, BackboneSpec]:
         """Put a role on the policy's backbone if it can be, else on `own`."""
         if shareable and self._shares_base(own) and not self._wants_own_copy(section):

@@ -3,10 +3,14 @@
 Every tensor is [response tokens], one sequence after another. With no padding there is no mask to get wrong.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
+# From one response's log-probs, old log-probs and advantages, to each token's loss and whether it was clipped.
+PolicyLoss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
@@ -20,14 +24,47 @@ def kl_k3(log_prob: Tensor, other_log_prob: Tensor) -> Tensor:
 
 
 def clipped_policy_loss(
-    ratio: Tensor, advantage: Tensor, clip_range: float, dual_clip: float | None = None
+    ratio: Tensor,
+    advantage: Tensor,
+    clip_range: float,
+    dual_clip: float | None = None,
+    clip_range_high: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """PPO's loss (Schulman et al., 2017, eq. 7) with the dual clip of Ye et al., 2020, and where it was clipped."""
     free = -advantage * ratio
-    loss = torch.maximum(free, -advantage * ratio.clamp(1 - clip_range, 1 + clip_range))
+    loss = torch.maximum(free, -advantage * ratio.clamp(1 - clip_range, 1 + (clip_range_high or clip_range)))
     if dual_clip is not None:
         loss = torch.where(advantage < 0, torch.minimum(loss, -dual_clip * advantage), loss)
     return loss, loss != free
+
+
+def clip_loss(
+    log_prob: Tensor,
+    old_log_prob: Tensor,
+    advantage: Tensor,
+    clip_range: float,
+    clip_range_high: float | None = None,
+    dual_clip: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token has its own ratio. A wider `clip_range_high` is DAPO's "clip-higher" (Yu et al., 2025)."""
+    return clipped_policy_loss(ratio(log_prob, old_log_prob), advantage, clip_range, dual_clip, clip_range_high)
+
+
+def gspo_loss(
+    log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip_range: float, clip_range_high: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """GSPO (Zheng et al., 2025): all of a response's tokens share the geometric mean of their ratios."""
+    return clipped_policy_loss(
+        ratio(log_prob.mean(), old_log_prob.mean()), advantage, clip_range, None, clip_range_high
+    )
+
+
+def cispo_loss(
+    log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip_range_high: float
+) -> tuple[Tensor, Tensor]:
+    """CISPO (MiniMax, 2025): the ratio is a capped weight on the log-prob, so no token loses its gradient."""
+    weight = ratio(log_prob, old_log_prob).detach()
+    return -weight.clamp(max=1 + clip_range_high) * advantage * log_prob, weight > 1 + clip_range_high
 
 
 def importance_weights(

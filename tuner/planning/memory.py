@@ -117,7 +117,8 @@ class _Run:
         requests = max(self.setup.responses, self.setup.eval_rows)
         rows = min(rollout.batch_rows or 1, self.setup.per_rank(requests * self.setup.tp_size))
         weights = {"gathered": self.policy.all_gathered(), "sharded": self.policy.gathered()}.get(rollout.mode, ())
-        cache = Item("policy", KV_CACHE, activations.kv_cache(shape, rows, length, self.setup.tp_size))
+        columns = length + rollout.max_new_tokens * rollout.has_tools  # a long episode goes on beside a short one
+        cache = Item("policy", KV_CACHE, activations.kv_cache(shape, rows, columns, self.setup.tp_size))
         held = [*self.resident, *weights, cache]
         prompt = length - rollout.max_new_tokens
         prefill = BatchShape(min(rows * prompt, PREFILL_TOKENS[self.on_gpu]), prompt, rows)
@@ -176,7 +177,8 @@ class _Run:
         before = [*gathered, *state.gradients(copies=has_gradients)]
         if self._has_logits(role):
             head = Item(role, LOGITS, activations.logits(shape, work, self.on_gpu, training=True))
-            yield [*before, Item(role, ACTIVATIONS, kept), head]
+            taught = Item("teacher", LOGITS, ("teacher" in self.roles) * 2 * work.targets * shape.vocabulary * FP32)
+            yield [*before, Item(role, ACTIVATIONS, kept), head, taught]
         yield [*before, *state.reducing(), Item(role, ACTIVATIONS, kept + layer)]
         after = [*gathered, *state.gradients(copies=1 + has_gradients), *state.reducing()]
         yield [*after, Item(role, ACTIVATIONS, kept / shape.layers + layer)]

@@ -124,7 +124,7 @@ class _Skeleton:
             vocabulary=backbone.config.vocab_size,
             largest=max(parameter.numel() for parameter in model.parameters()),
             largest_trained=max((parameter.numel() for parameter in backbone.trained().values()), default=0),
-            chunks_logits=backbone.spec.chunked_log_probs,
+            chunks_logits=backbone.spec.chunked_log_probs and "teacher" not in placement.roles,
             output_trained=_trained(output) if output else 0,
             splittable=self.count({parameter for module in split for parameter in module.parameters()}),
             policy_trained=self.count(backbone.trained("policy").values()),

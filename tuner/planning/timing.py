@@ -7,6 +7,7 @@ from tuner.planning.activations import FP32
 from tuner.planning.memory import PREFILL_TOKENS
 from tuner.planning.setup import Setup
 from tuner.planning.state import State
+from tuner.recipe.kinds import FROZEN_ROLES
 
 UNREAD_SHARE = 1 / 4  # of its limit, for the length of a prompt or row that was not read
 
@@ -66,7 +67,7 @@ class _Step:
     def scoring(self) -> float:
         """The forward passes without gradients."""
         recipe = self.recipe
-        roles = [role for role in self.roles if role in ("reference", "reward")]
+        roles = [role for role in self.roles if role in FROZEN_ROLES]
         rollout = recipe.rollout
         is_stale = recipe.model.dtype != "fp32" and ("critic" in self.roles or self.updates > 1)
         if recipe.is_rl and (is_stale or rollout.correction or rollout.max_sampler_kl):

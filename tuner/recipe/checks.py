@@ -8,7 +8,7 @@ from typing import Any
 from tuner.recipe import keys
 from tuner.recipe.deepspeed_json.raw_keys import raw_problems
 from tuner.recipe.keys import Problem, is_set
-from tuner.recipe.kinds import UNDECLARED, readers_of
+from tuner.recipe.kinds import FROZEN_ROLES, UNDECLARED, readers_of
 from tuner.recipe.schema import DeepSpeed, Lora, Recipe
 from tuner.recipe.vllm_keys import vllm_problems
 
@@ -81,6 +81,8 @@ def _conditions(recipe: Recipe) -> list[tuple[Any, str, str]]:
         (not kind.reads("grpo") or recipe.grpo.kl_coef, reference_keys, "has no effect while grpo.kl_coef is 0"),
         (not recipe.is_rl, "reference.precompute", "is only for dpo and kto: RL's responses are not known beforehand"),
         (recipe.reward.model, reward_keys, "needs reward.model"),
+        (rollout.has_tools, "rollout.max_turns rollout.tool_timeout", "needs rollout.tools or rollout.environment"),
+        (recipe.grpo.loss != "cispo" or not recipe.grpo.clip_range_high, "grpo.clip_range", "has no effect on cispo"),
         (rollout.eval_samples > 1, "reward.pass_score", "needs rollout.eval_samples above 1"),
         (recipe.reward.functions, "reward.timeout", "needs reward.functions"),
         (rollout.mode in ("auto", "tensor_parallel", "vllm"), "rollout.tensor_parallel_size", in_this_mode),
@@ -179,6 +181,8 @@ def _rollout(recipe: Recipe) -> Iterator[Problem]:
     rollout = recipe.rollout
     if rollout.tensor_parallel_size == 1 and rollout.mode != "vllm":
         yield Problem("rollout.tensor_parallel_size", "must be at least 2, not 1")
+    if rollout.has_tools and recipe.model.chat_template == "none":
+        yield Problem("model.chat_template", "tools need turns, which `none` lacks. Choose a template.")
     if rollout.min_new_tokens > rollout.max_new_tokens:
         yield Problem(
             "rollout.min_new_tokens",
@@ -187,8 +191,12 @@ def _rollout(recipe: Recipe) -> Iterator[Problem]:
 
 
 def _objective(recipe: Recipe) -> Iterator[Problem]:
-    if recipe.kind.reads("reward") and not (recipe.reward.model or recipe.reward.functions):
+    if recipe.kind.reads("reward") and not (
+        recipe.reward.model or recipe.reward.functions or recipe.rollout.environment
+    ):
         yield Problem("reward", f"{recipe.kind.name} needs reward.model or reward.functions")
+    if recipe.kind.reads("teacher") and not recipe.teacher.model:
+        yield Problem("teacher", f"{recipe.kind.name} needs teacher.model")
     if not (recipe.kto.desirable_weight or recipe.kto.undesirable_weight):
         yield Problem("kto.desirable_weight", "is 0 and so is kto.undesirable_weight, which leaves no loss")
 
@@ -204,7 +212,7 @@ def _may_be_stage_3(section: DeepSpeed | None) -> bool:
 
 def layout_problems(name: str, section: DeepSpeed) -> Iterator[Problem]:
     stage, on_nvme = section.zero_stage, "nvme" in (section.offload_optimizer, section.offload_param)
-    if section.offload_optimizer != "none" and name.startswith(("reference", "reward")):
+    if section.offload_optimizer != "none" and name.startswith(FROZEN_ROLES):
         yield Problem(f"{name}.offload_optimizer", "a frozen model has no optimizer. Did you mean offload_param?")
     elif section.offload_optimizer == "cpu" and stage == 0:
         yield Problem(f"{name}.offload_optimizer", f"needs {name}.zero_stage 1 or more, not 0")

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict
 from pydantic.dataclasses import dataclass
+
+
+Role = Literal["reference", "teacher", "reward", "critic"]
+ROLES: tuple[str, ...] = get_args(Role)
+FROZEN_ROLES = ("reference", "teacher", "reward")
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
 class Kind:
     # Conversations or text to imitate; a chosen and a rejected answer; one good or bad answer; or a prompt alone.
     rows: Literal["demonstrations", "pairs", "labelled", "prompts"]
-    roles: tuple[Literal["reference", "reward", "critic"], ...] = ()  # beside the policy; each has a recipe section
+    roles: tuple[Role, ...] = ()  # beside the policy; each has a recipe section
     keys: tuple[str, ...] = ()  # the other sections and keys that it reads, of those that not every stage does
     learning_rates: tuple[float, float] = (1e-5, 1e-6)  # the defaults with LoRA, and with full weights
     scores: bool = False  # it trains a score head, so its result is a reward model
@@ -67,7 +72,15 @@ PPO = Kind(
 GRPO = Kind(
     name="grpo", implementation="tuner.stages.grpo:Grpo", rows="prompts", roles=("reference", "reward"), keys=("grpo",)
 )
-KINDS = {kind.name: kind for kind in (SFT, REWARD, DPO, KTO, PPO, GRPO)}
+DISTILL = Kind(
+    name="distill",
+    title="on-policy distillation",
+    implementation="tuner.stages.distill:Distill",
+    rows="prompts",
+    roles=("teacher",),
+    learning_rates=(1e-4, 1e-5),
+)
+KINDS = {kind.name: kind for kind in (SFT, REWARD, DPO, KTO, PPO, GRPO, DISTILL)}
 
 GENERATE = Kind(name="generate", rows="prompts")  # `tuner chat` and `tuner generate`, which train nothing
 UNDECLARED = Kind(name="your stage", rows="demonstrations", dropout=True)  # a user's stage whose code has not run

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from tuner import user_code
-from tuner.recipe.kinds import KINDS, UNDECLARED, Kind, names_of, readers_of, short_name
+from tuner.recipe.kinds import KINDS, ROLES, UNDECLARED, Kind, names_of, readers_of, short_name
 
 StageKind: Any = Literal[tuple(KINDS)]
 DType = Literal["auto", "fp32", "bf16", "fp16"]
@@ -23,12 +23,14 @@ RolloutMode = Literal["auto", "gathered", "sharded", "tensor_parallel", "vllm"]
 RL_STAGES = names_of(lambda kind: kind.samples)
 # The sections that only some stages read.
 SECTION_STAGES = {
-    name: readers_of(name) for name in ("reference", "reward", "rollout", "critic", "ppo", "grpo", "dpo", "kto")
+    name: readers_of(name)
+    for name in ("reference", "teacher", "reward", "rollout", "critic", "ppo", "grpo", "dpo", "kto")
 }
 MODEL_KEYS = (
     "model.name_or_path",
     "model.adapter",
     "reference.model",
+    "teacher.model",
     "reward.model",
     "reward.base_adapter",
     "critic.model",
@@ -54,6 +56,7 @@ class Section(BaseModel):
 
 Names = Annotated[list[str], BeforeValidator(_listed)]
 GpuIds = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_listed)]
+Code = Annotated[str, Field(pattern=user_code.PATTERN)]
 CountOrAuto = Annotated[int, Field(ge=1)] | Literal["auto"]
 
 
@@ -251,6 +254,12 @@ class Reference(Section):
     deepspeed: DeepSpeed | None = key(None, "Gives the reference a copy of its own, with this layout.")
 
 
+class Teacher(Section):
+    model: str | None = key(None, "A model or an adapter with the student's vocabulary.")
+    dtype: DType | None = key(None, "Another precision than the student's gives it a copy of its own.")
+    deepspeed: DeepSpeed | None = key(None, "Gives the teacher a copy of its own, with this layout.")
+
+
 class RewardFunction(Section):
     name: str = key(..., "`file.py:name` or `module:name`.", pattern=user_code.PATTERN)
     weight: float = key(1.0, "Its weight in the score.")
@@ -319,7 +328,7 @@ class Correction(Section):
 
 class Rollout(Section):
     prompts_per_step: int | None = key(None, "Default: enough for one optimizer step.", ge=1)
-    max_new_tokens: int = key(128, "The longest response.", ge=1)
+    max_new_tokens: int = key(128, "The longest response, with all its turns and tool output.", ge=1)
     min_new_tokens: int = key(0, "A response cannot stop before it has this many tokens.", ge=0)
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = key(
         [], "Strings that end a response, beside the model's stop tokens."
@@ -328,6 +337,12 @@ class Rollout(Section):
     top_p: float = key(1.0, "Sample from the likeliest tokens that add up to this.", gt=0, le=1)
     top_k: int = key(0, "Sample from this many tokens; 0 is all, 1 is greedy.", ge=0)
     repetition_penalty: float = key(1.0, "Above 1, tokens already seen become less likely.", gt=0)
+    tools: Annotated[list[Code], BeforeValidator(_listed)] = key(
+        [], "Functions that the model may call, as `file.py:name`."
+    )
+    environment: Code | None = key(None, "A class whose methods are tools, with an instance for each episode.")
+    max_turns: int = key(8, "The most times that the model speaks in an episode with tools.", ge=1)
+    tool_timeout: float = key(60, "Seconds after which a call is answered with an error.", gt=0)
     eval_samples: int = key(1, "Responses per prompt in an evaluation. Above 1, it also gives pass@k.", ge=1)
     eval_temperature: float | None = key(None, "For an evaluation's sampling. Default: `temperature`.", gt=0)
     mode: RolloutMode = key("auto", "What samples. `auto` takes the fastest that fits, but never `vllm`.")
@@ -352,6 +367,10 @@ class Rollout(Section):
         return bool(self.top_k or self.min_new_tokens or self.top_p < 1 or self.repetition_penalty != 1)
 
     @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
     def batch_rows(self) -> int | None:
         return _settled(self.micro_batch_size)
 
@@ -362,6 +381,7 @@ class Ppo(Section):
     kl_target: float | None = key(None, "KL per sequence. Turns on the adaptive `kl_coef`.", gt=0)
     kl_horizon: int = key(10_000, "Roughly how many sequences the adaptive `kl_coef` takes to react.", ge=1)
     clip_range: float = key(0.2, "How far the probability ratio may move from 1.", gt=0)
+    clip_range_high: float | None = key(None, "How far it may rise. Default: `clip_range`.", gt=0)
     dual_clip: float | None = key(None, "Cap the loss of a bad token at this many times its advantage.", gt=1)
     value_clip_range: float | None = key(0.2, "How far a value may move within a rollout's updates.", gt=0)
     value_coef: float = key(0.1, "The weight of the value loss.", ge=0)
@@ -382,6 +402,17 @@ class Grpo(Section):
     update_epochs: int = key(1, "Passes over each rollout.", ge=1)
     kl_coef: float = key(0.0, "The weight of the KL term. At 0, no copy of the model is loaded for it.", ge=0)
     clip_range: float = key(0.2, "How far the probability ratio may move from 1.", gt=0)
+    clip_range_high: float | None = key(None, "How far it may rise. Default: `clip_range`.", gt=0)
+    loss: Literal["clip", "gspo", "cispo"] | Code = key("clip", "The policy loss, or your own as `file.py:name`.")
+    average: Literal["token", "sequence", "constant"] | None = key(
+        None, "What the loss is a mean over. Default: `constant` for `dr_grpo`, else `token`."
+    )
+    mask_truncated: bool = key(False, "Leave responses that hit a limit out of the loss.")
+    resample: int = key(0, "The most extra rounds in a step that replace groups whose scores are all equal.", ge=0)
+
+    @property
+    def averaged_by(self) -> str:
+        return self.average or ("constant" if self.advantage == "dr_grpo" else "token")
 
 
 class Dpo(Section):
@@ -411,7 +442,7 @@ def _section(kind: type[Section], help: str) -> Any:
 class Recipe(Section):
     """One stage of training."""
 
-    stage: StageKind | Annotated[str, Field(pattern=user_code.PATTERN)] = key(
+    stage: StageKind | Code = key(
         ..., "What is trained: a shipped stage, or your own as `file.py:Class` or `module:Class`."
     )
     output_dir: str = key(..., "The run folder.", min_length=1)
@@ -425,11 +456,12 @@ class Recipe(Section):
     )
     launch: Launch = _section(Launch, "Ranks and nodes.")
     reference: Reference = _section(Reference, "The frozen model that the policy is kept close to.")
+    teacher: Teacher = _section(Teacher, "The frozen model that the policy is distilled from.")
     reward: Reward = _section(Reward, "What scores a response.")
     critic: Critic = _section(Critic, "PPO's value model.")
     rollout: Rollout = _section(Rollout, "How responses are sampled.")
     ppo: Ppo = _section(Ppo, "PPO's arithmetic.")
-    grpo: Grpo = _section(Grpo, "GRPO, Dr. GRPO and RLOO.")
+    grpo: Grpo = _section(Grpo, "GRPO and its relatives.")
     dpo: Dpo = _section(Dpo, "DPO and its variants.")
     kto: Kto = _section(Kto, "KTO.")
     options: dict[str, Any] = key({}, "The settings of your own stage, which its `Options` model checks.")
@@ -496,14 +528,15 @@ class Recipe(Section):
         return self._present(MODEL_KEYS, str)
 
     def deepspeed_sections(self) -> dict[str, DeepSpeed]:
-        return self._present(("deepspeed", "reference.deepspeed", "reward.deepspeed", "critic.deepspeed"), DeepSpeed)
+        return self._present(("deepspeed", *(f"{role}.deepspeed" for role in ROLES)), DeepSpeed)
 
     def sources(self) -> dict[str, list[Source]]:
         return self._present(("data.train", "data.eval", "ppo.ptx_data"), list)
 
     def named_code(self) -> list[str]:
-        """The user's own stage and functions."""
-        return [*([] if self.stage in KINDS else [self.stage]), *(function.name for function in self.reward.functions)]
+        """The user's own stage, loss, functions, tools and environment."""
+        names = [self.stage, self.grpo.loss, *(function.name for function in self.reward.functions)]
+        return [name for name in (*names, *self.rollout.tools, self.rollout.environment) if name and ":" in name]
 
     def with_models(self, names: Mapping[str, str | None]) -> "Recipe":
         """Return a copy with other values for some keys of `named_models`."""

@@ -23,6 +23,7 @@ class Request:
     seed: int
     vocabulary: int | None = None  # draw only ids below this; equal for all requests of a batch
     temperature: float | None = None  # in place of the settings'; likewise
+    max_tokens: int | None = None  # in place of `max_new_tokens`, and no more than that
 
 
 def requests_for(
@@ -32,11 +33,12 @@ def requests_for(
     step: int = 0,
     per_prompt: int = 1,
     temperature: float | None = None,
+    first: int = 0,
 ) -> list[Request]:
     """Each response has a random stream of its own. Step 0 has those of an evaluation."""
     return [
         Request(prompt, derive(seed, step, row, member), vocabulary, temperature)
-        for row, prompt in enumerate(prompts)
+        for row, prompt in enumerate(prompts, first)
         for member in range(per_prompt)
     ]
 
@@ -60,7 +62,8 @@ def stream(decoder: Decoder, requests: list[Request], settings: Rollout, chat: C
         decoder.keep(rows)
         logits = logits[world.tensor(rows)]
     chooser, active = _Chooser(requests, settings, chat, logits.shape[1]), responses
-    for length in range(settings.max_new_tokens):
+    limits = [request.max_tokens or settings.max_new_tokens for request in requests]
+    for length in range(max(limits)):
         tokens, log_probs = chooser.choose(logits, may_stop=length >= settings.min_new_tokens)
         drawn = torch.stack([tokens.double(), log_probs.double()], dim=1).tolist()  # the one wait for the device
         for response, (token, log_prob) in zip(active, drawn, strict=True):
@@ -68,12 +71,13 @@ def stream(decoder: Decoder, requests: list[Request], settings: Rollout, chat: C
             response.log_probs.append(log_prob)
             response.stopped = length + 1 >= settings.min_new_tokens and stops(response.ids, settings.stop, chat)
         yield responses
-        rows = _compacted([not response.stopped for response in active])
-        if not rows or length + 1 == settings.max_new_tokens:
+        rows = _compacted([not one.stopped and length + 1 < limit for one, limit in zip(active, limits, strict=True)])
+        if not rows:
             return
         if len(rows) < len(active):
             decoder.keep(rows)
             chooser.keep(rows)
+            limits = [limits[row] for row in rows]
             active, tokens = [active[row] for row in rows], tokens[world.tensor(rows)]
         logits = decoder.advance(tokens)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tuner.data.examples import Example
 from tuner.objectives.advantages import ScoreScale, explained_variance, gae, token_rewards, whiten
-from tuner.objectives.policy import adapted_kl_coef, clipped_value_loss
+from tuner.objectives.policy import adapted_kl_coef, clip_loss, clipped_value_loss
 from tuner.recipe import kinds
 from tuner.runs.phases import phase
 from tuner.seeds import derive
@@ -28,6 +29,7 @@ class Ppo(RlStage):
         super().__init__(setting)
         self.ppo = setting.recipe.ppo
         self.critic = setting.models["critic"]
+        self.loss = partial(clip_loss, **self.ppo.model_dump(include={"clip_range", "clip_range_high", "dual_clip"}))
         self.kl_coef = self.ppo.kl_coef
         self.scale = ScoreScale()
         self.missing_stop_penalty = self.ppo.missing_stop_penalty
@@ -53,7 +55,7 @@ class Ppo(RlStage):
                 if len(batches) > 1:
                     self._fit_critic(batch, tally)
                 with torch.set_grad_enabled(step > self.setting.schedule.critic_warmup_steps):
-                    self.fit_policy(batch, tally, first=not number, clip_range=ppo.clip_range, dual_clip=ppo.dual_clip)
+                    self.fit_policy(batch, tally, first=not number, loss=self.loss)
                     self._fit_pretraining_text(step, number, tally)
                 updates.append(self.update(step))
             if self.average:

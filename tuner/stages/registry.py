@@ -3,6 +3,7 @@
 from tuner import user_code
 from tuner.data.examples import Example, Tokens
 from tuner.recipe.kinds import KINDS, Kind
+from tuner.stages.distill import Distill
 from tuner.stages.dpo import Dpo
 from tuner.stages.grpo import Grpo
 from tuner.stages.kto import Kto
@@ -13,7 +14,7 @@ from tuner.stages.sft import Sft
 from tuner.training.batching import Tally
 from tuner.training.stage import Metrics, OneUpdateStage, Setting, Stage
 
-__all__ = ["Dpo", "Episode", "Example", "Grpo", "Kind", "Kto", "Metrics", "OneUpdateStage", "Ppo"]
+__all__ = ["Distill", "Dpo", "Episode", "Example", "Grpo", "Kind", "Kto", "Metrics", "OneUpdateStage", "Ppo"]
 __all__ += ["RewardModelling", "RlStage", "Setting", "Sft", "Stage", "Tally", "Tokens"]
 
 STAGES: dict[str, type[Stage]] = {name: user_code.load(kind.implementation, "stage") for name, kind in KINDS.items()}

@@ -1,8 +1,9 @@
-"""What PPO and GRPO share: sample, score, and a clipped policy update."""
+"""What the stages that sample share: sample, score, and a policy update."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import ClassVar
 
@@ -15,13 +16,13 @@ from tuner.distributed import world
 from tuner.errors import StepError
 from tuner.models.roles import Role
 from tuner.objectives.evaluation import pass_at_k, reported_ks
-from tuner.objectives.policy import clipped_policy_loss, importance_weights, kl_k3, ratio
+from tuner.objectives.policy import PolicyLoss, clip_loss, importance_weights, kl_k3, ratio
 from tuner.recipe import kinds
+from tuner.rollout.episodes import Player, Transcript
 from tuner.rollout.modes import open_generator
 from tuner.rollout.sampler import Response, requests_for
 from tuner.runs.phases import phase
 from tuner.stages import agreement
-from tuner.stages.reward_functions import Completion
 from tuner.stages.scoring import Scorer
 from tuner.training.batching import MicroBatch, Tally
 from tuner.training.schedule import permutation
@@ -30,7 +31,10 @@ from tuner.training.stage import Metrics, Setting, Stage
 
 @dataclass
 class Episode:
-    """One response. Every rank holds all of a rollout's episodes. Each tensor is fp32, [response tokens]."""
+    """One response. Every rank holds all of a rollout's episodes. Each tensor is fp32, [response tokens].
+
+    Those are the sampled tokens alone, in all turns. `tokens` also has what tools said, which is no target.
+    """
 
     prompt_number: int
     response: Response
@@ -43,6 +47,8 @@ class Episode:
     values: Tensor = field(default_factory=Tensor)
     returns: Tensor = field(default_factory=Tensor)
     scored: bool = True  # False if every reward function gave None; such a response teaches nothing
+    turns: int = 1
+    tool_errors: int = 0
     sampler_log_probs: Tensor = field(init=False)
     weights: Tensor | None = None  # of `rollout.correction`; 0 for a masked token
 
@@ -74,9 +80,11 @@ class RlStage(Stage):
         self.reference = setting.models.get("reference")
         self.scorer = Scorer(setting)
         self._vocabulary = setting.models.placement.sampled_vocabulary(len(setting.chat.tokenizer))
+        self.player = Player(self.recipe, setting.chat)
         self.generator = open_generator(self.policy, self.recipe, setting.chat, self._vocabulary)
 
     def close(self) -> None:
+        self.player.close()
         self.generator.close()
 
     def evaluate(self, rows: list[Example]) -> Metrics:
@@ -95,23 +103,42 @@ class RlStage(Stage):
         In half precision, `exact` recomputes the old log-probs with a training pass. Otherwise they are the sampler's,
         unless the recipe checks or corrects those.
         """
-        prompts = [row.sequences[0].ids for row in rows]
-        temperature = (not step and self.recipe.rollout.eval_temperature) or self.recipe.rollout.temperature
-        requests = requests_for(prompts, self.recipe.seed, self._vocabulary, step, per_prompt, temperature)
+        episodes, metrics = self.sample(step, rows, per_prompt)
+        if episodes:
+            with phase("scoring"):
+                self._add_log_probs(episodes, exact, self._temperature(step))
+            metrics |= self._correct(episodes) if step else {}
+            metrics |= {"kl": fmean(one.log_ratios.sum().item() for one in episodes)} if self.reference else {}
+        return episodes, metrics
+
+    def sample(self, step: int, rows: list[Example], per_prompt: int, first: int = 0) -> tuple[list[Episode], Metrics]:
+        """Sample and score. `first` numbers the first row, and so picks the random streams."""
+        prompts, seed = [row.sequences[0].ids for row in rows], self.recipe.seed
+        requests = requests_for(prompts, seed, self._vocabulary, step, per_prompt, self._temperature(step), first)
         with phase("rollout"):
-            responses = self.generator.generate(requests)
+            transcripts = self.player.play(self.generator, [row for row in rows for _ in range(per_prompt)], requests)
         episodes = [
-            Episode(index // per_prompt, response, Tokens.answer(request.prompt, response.ids))
-            for index, (request, response) in enumerate(zip(requests, responses, strict=True))
+            Episode(first + index // per_prompt, one.response, one.tokens, turns=one.turns, tool_errors=one.tool_errors)
+            for index, one in enumerate(transcripts)
         ]
+        self.samples = list(map(self.player.as_sample, transcripts))
         with phase("scoring"):
-            self._add_log_probs(episodes, exact, temperature)
-            metrics = self._score(step, rows, episodes) | (self._correct(episodes) if step else {})
-        if self.reference:
-            metrics["kl"] = fmean(episode.log_ratios.sum().item() for episode in episodes)
-        return episodes, metrics | {
-            "response_length": fmean(len(response.ids) for response in responses),
-            "stop_rate": fmean(response.stopped for response in responses),
+            metrics = self._score(step, transcripts, episodes) if self.recipe.kind.reads("reward") else {}
+        return episodes, self.describe(episodes) | metrics
+
+    def describe(self, episodes: list[Episode]) -> Metrics:
+        metrics: Metrics = {}
+        if self.recipe.kind.reads("reward"):
+            known = [episode.score for episode in episodes if episode.scored]
+            metrics["score"] = fmean(known) if known else math.nan
+            if self.recipe.reward.functions or self.recipe.rollout.environment:
+                metrics["unscored"] = len(episodes) - len(known)
+        if self.recipe.rollout.has_tools:
+            metrics["turns"] = fmean(episode.turns for episode in episodes)
+            metrics["tool_errors"] = fmean(episode.tool_errors for episode in episodes)
+        return metrics | {
+            "response_length": fmean(len(episode.response.ids) for episode in episodes),
+            "stop_rate": fmean(episode.response.stopped for episode in episodes),
             "tokens": sum(len(episode.tokens.ids) for episode in episodes),
         }
 
@@ -137,16 +164,20 @@ class RlStage(Stage):
         tally: Tally,
         *,
         first: bool,
-        clip_range: float,
+        loss: PolicyLoss | None = None,
+        clip_range: float = 0.2,
         dual_clip: float | None = None,
         kl_coef: float = 0.0,
         divisor: int | None = None,
+        by_sequence: bool = False,
         on_policy: bool = False,
     ) -> None:
-        """Add the gradient of the clipped loss, summed over tokens and divided by their count or by `divisor`.
+        """Add the gradient of `loss`, or else the clipped one, summed over tokens and divided by their count or `divisor`.
 
-        `on_policy` takes the old log-probs from this very pass, which is right if the rollout has one update.
+        `by_sequence` first takes each response's mean. `on_policy` takes the old log-probs from this very pass, which is
+        right if the rollout has one update.
         """
+        loss = loss or partial(clip_loss, clip_range=clip_range, dual_clip=dual_clip)
         trained = max(1, sum(episode.trained_tokens for episode in episodes))
         all_per_trained = sum(len(episode.response.ids) for episode in episodes) / trained
         for part in self.micro_batches(episodes):
@@ -154,38 +185,36 @@ class RlStage(Stage):
             output = self.policy.predict(batch, self.recipe.rollout.temperature, entropy=True)
             log_probs = output["log_probs"]
             old = log_probs.detach() if on_policy else joined(own, "old_log_probs")
-            ratios = ratio(log_probs, old)
-            losses, clipped = clipped_policy_loss(ratios, joined(own, "advantages"), clip_range, dual_clip)
+            each = map(loss, *map(part.split, (log_probs, old, joined(own, "advantages"))))
+            losses, clipped = map(torch.cat, zip(*each, strict=True))
             weights = torch.ones_like(losses) if own[0].weights is None else joined(own, "weights")
             losses = losses * weights
             if kl_coef:
                 losses = losses + kl_coef * kl_k3(log_probs, joined(own, "reference_log_probs")) * (weights > 0)
+            if by_sequence:
+                pairs = zip(part.split(losses), own, strict=True)
+                losses = torch.cat([values / max(1, episode.trained_tokens) for values, episode in pairs])
             self.learn(self.policy, part, losses.sum() / (divisor or trained))
             tally.add(part, policy_loss=losses * all_per_trained, clip_fraction=clipped, entropy=output["entropy"])
             tally.add(part, approx_kl=kl_k3(old, log_probs))
             if first:
-                tally.add(part, ratio=ratios, sampler_kl=kl_k3(joined(own, "sampler_log_probs"), log_probs))
-
-    def _score(self, step: int, rows: list[Example], episodes: list[Episode]) -> Metrics:
-        chat = self.setting.chat
-        completions = [Completion(rows[e.prompt_number], e.response.ids, chat.decode(e.response.ids)) for e in episodes]
-        scores, metrics = self.scorer(completions, step)
-        self.samples = []
-        for index, (episode, completion, score) in enumerate(zip(episodes, completions, scores, strict=True)):
-            if score is not None and not math.isfinite(score):
-                raise StepError(
-                    f"reward.model gave {score} for the row at {completion.example.origin}. Try reward.dtype=fp32."
+                tally.add(
+                    part, ratio=ratio(log_probs, old), sampler_kl=kl_k3(joined(own, "sampler_log_probs"), log_probs)
                 )
+
+    def _temperature(self, step: int) -> float:
+        return (not step and self.recipe.rollout.eval_temperature) or self.recipe.rollout.temperature
+
+    def _score(self, step: int, transcripts: list[Transcript], episodes: list[Episode]) -> Metrics:
+        scores, metrics = self.scorer.of_transcripts(transcripts, step)
+        for index, (episode, sample, score) in enumerate(zip(episodes, self.samples, scores, strict=True)):
+            if score is not None and not math.isfinite(score):
+                raise StepError(f"reward.model gave {score} for the row at {sample['origin']}. Try reward.dtype=fp32.")
             episode.scored = score is not None
             episode.score = (score or 0.0) - (0.0 if episode.response.stopped else self.missing_stop_penalty)
-            prompt = chat.decode(completion.example.sequences[0].ids)
-            sample = {"prompt": prompt, "response": completion.text, "score": episode.score if episode.scored else None}
-            sample |= {"length": len(completion.ids), "stopped": episode.response.stopped}
-            own = {f"score/{name}": values[index] for name, values in self.scorer.parts.items()}
-            self.samples.append(sample | own | {"origin": completion.example.origin})
-        known = [episode.score for episode in episodes if episode.scored]
-        unscored = {"unscored": len(episodes) - len(known)} if self.recipe.reward.functions else {}
-        return {"score": fmean(known) if known else math.nan} | unscored | metrics
+            sample["score"] = episode.score if episode.scored else None
+            sample |= {f"score/{name}": values[index] for name, values in self.scorer.parts.items()}
+        return metrics
 
     def _add_log_probs(self, episodes: list[Episode], exact: bool, temperature: float) -> None:
         rollout, drawn_at = self.recipe.rollout, self.generator.log_prob_temperature(temperature)

@@ -12,6 +12,7 @@ from tuner.errors import InputError
 from tuner.recipe import checks, keys
 from tuner.recipe.deepspeed_json.reading import Setting, UserConfig, read_user_config
 from tuner.recipe.loading import changed
+from tuner.recipe.kinds import FROZEN_ROLES
 from tuner.recipe.schema import Recipe, Train
 
 _BATCH_KEYS = ("train.global_batch_size", "train.micro_batch_size", "train.gradient_accumulation_steps")
@@ -64,7 +65,7 @@ def _key_for_role(key: str, name: str) -> str:
 def _for_role(config: UserConfig, name: str) -> dict[str, Setting]:
     settings = {}
     for key, setting in config.settings.items():
-        if name.startswith(("reference", "reward")) and key.startswith(("train.", "deepspeed.offload_optimizer")):
+        if name.startswith(FROZEN_ROLES) and key.startswith(("train.", "deepspeed.offload_optimizer")):
             config.notes.append(f"{setting.origin}, which is left out for {name}: that model is not trained")
         else:
             settings[_key_for_role(key, name)] = setting

@@ -24,8 +24,8 @@ class Completions:
         return {
             "prompt": request.prompt,
             "seed": request.seed,
-            "max_tokens": settings.max_new_tokens,
-            "min_tokens": settings.min_new_tokens,
+            "max_tokens": (limit := request.max_tokens or settings.max_new_tokens),
+            "min_tokens": min(settings.min_new_tokens, limit),
             "temperature": request.temperature or settings.temperature,
             **settings.model_dump(include={"top_p", "top_k", "repetition_penalty"}),
             **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty"), 0.0),
@@ -40,17 +40,18 @@ class Completions:
             "return_tokens_as_token_ids": True,
         }
 
-    def response(self, answer: dict[str, Any]) -> Response:
+    def response(self, answer: dict[str, Any], limit: int | None = None) -> Response:
         (choice,), settings = answer["choices"], self.settings
+        limit = limit or settings.max_new_tokens
         ids, reason = choice["token_ids"], choice["finish_reason"]
         if reason not in ("stop", "length"):
             raise Fault(f"gave a request up, with the reason {reason!r}")
         lengths = range(max(settings.min_new_tokens, 1), len(ids) + 1) if settings.stop else [len(ids)]
         end = next((length for length in lengths if stops(ids[:length], settings.stop, self.chat)), None)
         stopped = end is not None or reason == "stop"
-        if not stopped and len(ids) < settings.max_new_tokens:
+        if not stopped and len(ids) < limit:
             raise Refusal(
-                f"cut a response short at {len(ids)} of {settings.max_new_tokens} tokens. "
+                f"cut a response short at {len(ids)} of {limit} tokens. "
                 "Its --max-model-len, or the max_new_tokens of its generation config, is too low"
             )
         return Response(ids[:end], choice["logprobs"]["token_logprobs"][: end or len(ids)], stopped)

@@ -111,4 +111,4 @@ class Replica:
                 answers = dict(pending.next(timeout) for _ in requests)
             except NoAnswer:
                 raise Fault(f"finished no response in {timeout:g} s (rollout.vllm.timeout)") from None
-        return [self._completions.response(answers[index]) for index in range(len(requests))]
+        return [self._completions.response(answers[index], one.max_tokens) for index, one in enumerate(requests)]

@@ -19,6 +19,7 @@ from tuner.planning.setup import Setup
 from tuner.planning.shapes import count, measure
 from tuner.planning.speeds import this_cpu
 from tuner.planning.timing import mean_row_tokens, step_seconds
+from tuner.recipe.kinds import ROLES
 from tuner.recipe.loading import Pipeline, changed
 from tuner.recipe.paths import matches
 from tuner.recipe.schema import Recipe
@@ -129,7 +130,7 @@ class _Stage:
             return None
 
     def _placement(self, recipe: Recipe) -> Placement:
-        others = (self.real.reference.model, self.real.reward.model, self.real.critic.model)
+        others = [getattr(self.real, role).model for role in ROLES]
         chat = None if any(map(self.stand_ins.replaces, others)) else self.chat
         try:
             placement = place_roles(recipe, chat, shapes=True)

@@ -12,6 +12,7 @@ from tuner.planning.memory import Estimate
 from tuner.planning.setup import Setup
 from tuner.planning.state import ITEM_KINDS
 from tuner.tools.plan.advice import Advice, Remedy
+from tuner.recipe.kinds import ROLES
 from tuner.tools.plan.planning import Plan
 
 _KIND_NAMES = {"gathered": "gathered layers", "kv_cache": "KV cache", "rollout_copy": "copy for sampling"}
@@ -120,7 +121,7 @@ def _table(memory: Estimate) -> list[str]:
         return f"  {label:<{_LABEL_WIDTH}}" + "".join(f"{cell:>{_COLUMN_WIDTH}}" for cell in cells)
 
     lines = [line(f"{unit} per {'GPU' if memory.hardware.on_gpu else 'rank'}", list(memory.phases))]
-    for role in ("policy", "reference", "reward", "critic"):
+    for role in ("policy", *ROLES):
         for kind in ITEM_KINDS:
             if any(values := [phase.get(role, {}).get(kind, 0) for phase in sizes]):
                 cells = [f"{value / size:.2f}" if value else "-" for value in values]

@@ -104,7 +104,7 @@ class StandIns:
             return self._model(name, recipe, role, like=policy)
         _, base = self._model(config.get("base_model_name_or_path") or policy.original.name, recipe, like=policy)
         has_head = not original.is_local or saved_adapter(name, name).head  # only weights on this disk can show none
-        return self._adapter(original, base, scores=role != "reference" and bool(has_head))
+        return self._adapter(original, base, scores=role in ("reward", "critic") and bool(has_head))
 
     def _adapter(self, original: Original, base: Base, scores: bool) -> tuple[str, Base]:
         name, saved = original.name, saved_adapter(original.name, original.name)
