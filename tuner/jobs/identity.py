@@ -20,7 +20,7 @@ _FREE = (
     *("*.micro_batch_*", "train.gradient_checkpointing", "train.max_steps", "train.epochs", "train.save_*"),
     *("train.eval_*", "train.keep_*", "train.report_to", "train.project", "train.run_name"),
     *("rollout.mode", "rollout.tensor_parallel_size", "rollout.cuda_graphs", "reference.precompute"),
-    *("model.liger", "model.chunked_log_probs", "reward.timeout", "*.encoding"),
+    *("model.liger", "model.chunked_log_probs", "reward.timeout", "*.encoding", "*.workers", "*.retries"),
     *("rollout.vllm.*", "rollout.max_sampler_kl", "rollout.eval_*", "reward.pass_score"),
 )
 # Keys that name inputs. Those are compared by content, so that they may move.

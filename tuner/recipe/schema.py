@@ -254,6 +254,9 @@ class RewardFunction(Section):
     input: Literal["messages", "text"] | None = key(
         None, "The form of its `prompts` and `completions`. Default: messages, or text with `chat_template: none`."
     )
+    args: dict[str, Any] = key({}, "Keyword arguments for it, or for the factory or class that makes it.")
+    workers: int = key(1, "Processes that share its work, by whole groups.", ge=1)
+    retries: int = key(0, "How often a call that raises or times out is made again.", ge=0)
 
     @property
     def short_name(self) -> str:
