@@ -49,6 +49,9 @@ def raises(topic, **kwargs):
 def needs(solution, **kwargs):
     return []
 
+def lazy(completions):
+    import absent_package
+
 def exits():
     sys.exit()
 
@@ -123,6 +126,18 @@ def test_functions_are_weighted_mixed_with_the_model_and_logged_by_name(kit, run
     assert row["score/model"] == pytest.approx(sum(one["score"] for one in alone) / 4)
 
 
+def test_a_run_takes_args_workers_and_the_maths_verifier(run):
+    overlong = "trl.rewards:get_soft_overlong_punishment"
+    functions = [{"name": overlong, "args": {"max_completion_len": 100, "soft_punish_cache": 100}}]
+    functions += [{"name": "length", "workers": 2}, "tuner.rewards:math_answer"]
+    rows = [{"prompt": "a", "gold": "#### 123456789"}, {"prompt": "b", "gold": ""}]
+    _, samples = run(functions, {"data.columns": {"answer": "gold"}}, rows=rows)
+    assert [one["score/math_answer"] for one in samples] == [0, 0, None, None]
+    for one in samples:
+        assert one["score/get_soft_overlong_punishment"] == -one["length"] / 100
+        assert one["score/length"] == len(one["response"])
+
+
 def test_input_text_gives_strings_and_a_logged_metric_replaces_none_of_the_runs(run, capfd):
     row, samples = run([{"name": "size", "input": "text"}, {"name": "length", "weight": 0}], {"data.system": "s"})
     assert [one["score"] - len(one["response"]) for one in samples] == [0, 0, 100, 100]
@@ -162,7 +177,8 @@ def test_a_failing_function_is_called_once_and_named_with_its_row(run, tmp_path)
 
 
 def test_a_function_that_cannot_work_is_refused_before_the_load(run, file):
-    for name, message in (("needs", "needs takes solution"), ("absent", "cannot load .*absent")):
+    faults = {"needs": "needs takes solution", "absent": "cannot load .*absent", "lazy": "lazy needs a package"}
+    for name, message in faults.items():
         with pytest.raises(InputError, match=message):
             run([name])
     file.write_text("raise SystemExit(0)")

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Set, Sized
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,10 +17,16 @@ from tuner.data.examples import Example
 from tuner.data.rows import Message, turn
 from tuner.errors import InputError, StepError, Stopped
 from tuner.recipe.schema import RewardFunction
+from tuner.stages.reward_imports import require_imports
 
 Scores = list[float | None]  # None: the function does not apply to that row
 
 _LARGEST = 3.4e38  # in fp32
+_PER_CALL = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+
+
+class FunctionRaised(StepError):
+    """Unlike a wrong answer, this may pass if the call is made again."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +59,26 @@ class _Column(list[Any]):
 
 
 @dataclass(frozen=True)
+class _Parameters:
+    names: list[str]
+    required: list[str]
+    any_name: bool  # it has **kwargs
+
+    @classmethod
+    def of(cls, call: Callable[..., Any]) -> "_Parameters":
+        every = inspect.signature(call).parameters.values()
+        named = [one for one in every if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+        required = [one.name for one in named if one.default is one.empty]
+        return cls([one.name for one in named], required, any(one.kind is one.VAR_KEYWORD for one in every))
+
+
+@dataclass(frozen=True)
 class Function:
     name: str
     weight: float
     call: Callable[..., Any]
     input: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, completions: list[Completion], step: int, logged: dict[str, float]) -> Scores:
         """What it passes to `log_metric` lands in `logged`."""
@@ -69,10 +90,10 @@ class Function:
     ) -> Scores | Coroutine[None, None, Scores]:
         """Return the scores or, for an async function, what gives them when awaited."""
         reading = _Reading()
-        arguments = _arguments(completions, step, logged, self.input, reading)
-        parameters = inspect.signature(self.call).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        arguments = _arguments(completions, step, logged, self.input, reading) | self.args
+        takes = _Parameters.of(self.call)
+        if not takes.any_name:
+            arguments = {name: value for name, value in arguments.items() if name in takes.names}
 
         async def finish(pending: Awaitable[Any]) -> Scores:
             with self._blamed(completions, reading):
@@ -85,10 +106,8 @@ class Function:
 
     def missing_columns(self, example: Example) -> list[str]:
         """The arguments that it insists on and that a row lacks."""
-        given = _arguments([Completion(example, [], "")], 0, {}, self.input, _Reading())
-        named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-        parameters = inspect.signature(self.call).parameters.values()
-        return [p.name for p in parameters if p.kind in named and p.default is p.empty and p.name not in given]
+        given = _arguments([Completion(example, [], "")], 0, {}, self.input, _Reading()) | self.args
+        return [name for name in _Parameters.of(self.call).required if name not in given]
 
     @contextmanager
     def _blamed(self, completions: list[Completion], reading: _Reading) -> Iterator[None]:
@@ -99,7 +118,7 @@ class Function:
         except BaseException as error:  # sys.exit() too
             traceback.print_exc(file=sys.stdout)  # into the rank's log
             row = "" if reading.row is None else f" on the row at {completions[reading.row].example.origin}"
-            raise StepError(f"The reward function {self.name} raised {error!r}{row}.") from error
+            raise FunctionRaised(f"The reward function {self.name} raised {error!r}{row}.") from error
 
     def _scores(self, answer: Any, completions: list[Completion]) -> Scores:
         values = None
@@ -132,8 +151,52 @@ def load_functions(specs: list[RewardFunction]) -> list[Function]:
             raise InputError(f"reward.functions: {spec.name} is not a function.")
         if any(function.name == name for function in functions):
             raise InputError(f"reward.functions: two are named {name}, and each is logged by its name. Rename one.")
-        functions.append(Function(name, spec.weight, call, spec.input))
+        if _is_factory(call, spec.args):
+            function = Function(name, spec.weight, _made(call, spec), spec.input)
+        else:  # **kwargs is there for the columns, and would hide a misspelt name
+            _require_known(spec, [name for name in _Parameters.of(call).names if name not in _PER_CALL])
+            function = Function(name, spec.weight, call, spec.input, spec.args)
+        try:
+            require_imports(function.call)
+        except ImportError as error:
+            raise InputError(f"reward.functions: {name} needs a package that is not installed: {error}") from None
+        functions.append(function)
     return functions
+
+
+def _is_factory(call: Callable[..., Any], args: dict[str, Any]) -> bool:
+    """Whether it makes the function: it asks for nothing of a rollout, and is declared to or needs only settings."""
+    if inspect.isclass(call):
+        return True
+    takes = _Parameters.of(call)
+    declared = "Callable" in str(inspect.signature(call).return_annotation)
+    only_settings = bool(takes.names) and not takes.any_name and set(takes.required) <= set(args)
+    return _PER_CALL.isdisjoint(takes.names) and (declared or only_settings)
+
+
+def _made(factory: Callable[..., Any], spec: RewardFunction) -> Callable[..., Any]:
+    takes, name = _Parameters.of(factory), spec.short_name
+    if not takes.any_name:
+        _require_known(spec, takes.names)
+    if missing := [one for one in takes.required if one not in spec.args]:
+        raise InputError(f"reward.functions: {name} needs {', '.join(missing)}. Add to its args.")
+    try:
+        call = factory(**spec.args)
+    except Stopped:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"reward.functions: {name} cannot be made from its args: {error!r}") from None
+    if not callable(call):
+        raise InputError(f"reward.functions: {name} takes no completions, and made {call!r:.80}, not a function.")
+    return call
+
+
+def _require_known(spec: RewardFunction, names: list[str]) -> None:
+    if unknown := [name for name in spec.args if name not in names]:
+        raise InputError(
+            f"reward.functions: {spec.short_name} has no setting {', '.join(unknown)}. "
+            f"Its args may be: {', '.join(names) or 'none'}."
+        )
 
 
 def _arguments(

@@ -24,7 +24,7 @@ class Scorer:
     def __init__(self, setting: Setting) -> None:
         self._setting, self._reward = setting, setting.recipe.reward
         self._model = setting.models.get("reward")
-        self._process: RewardProcess | None = None
+        self._process = self._started() if self._reward.functions and world.is_leader() else None
         self.parts: dict[str, Scores] = {}  # of the last call: each function's own scores, and the model's as `model`
 
     def __call__(self, completions: list[Completion], step: int) -> tuple[list[float | None], Metrics]:
@@ -47,11 +47,14 @@ class Scorer:
         ]
         return [sum(own) if own else None for own in terms], metrics
 
+    def _started(self) -> RewardProcess:
+        """It loads the functions while the first rollout is sampled."""
+        return RewardProcess(self._reward.functions, self._reward.timeout or self._setting.recipe.launch.timeout)
+
     def _function_scores(self, completions: list[Completion], step: int) -> Answer:
         """Call the functions on rank 0 with the whole rollout, so that one which compares rows sees them all."""
         if world.is_leader():
-            timeout = self._reward.timeout or self._setting.recipe.launch.timeout
-            self._process = self._process or RewardProcess(self._reward.functions, timeout)
+            self._process = self._process or self._started()
             self._process.ask(completions, step)
         try:
             while (answer := world.on_leader(lambda: self._process.poll() if self._process else None)) is None:
