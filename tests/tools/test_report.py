@@ -195,3 +195,81 @@ def test_metrics_near_the_largest_float_are_gaps(tmp_path):
     run = write_run(tmp_path / "run", [*rows, {"step": 70, "score": 1.5}])
     (run / "run.json").write_text("")
     assert "score" in dict(Page(write_report([run])).charts)
+
+
+def two_runs(tmp_path):
+    """The second has a key that the first is too old for, and ends with a score that is not finite."""
+
+    def run(name, scores, kl_coef, function):
+        rows = [{"step": 0, "eval_pass@4": 0.25}]
+        rows += [{"step": i, "score": s, "kl": i, "loss": 0, "response_length": 9} for i, s in enumerate(scores, 1)]
+        recipe = {"ppo": {"kl_coef": kl_coef}, "reward": {"functions": [{"name": "a.py:f"} | function]}}
+        return write_run(tmp_path / name, rows, recipe=recipe)
+
+    return [run("a", [1, 4, 2], 0.05, {}), run("b", [3, None], 0.2, {"workers": 1, "args": {"say": "x\n\x1b[2J"}})]
+
+
+def test_the_table_has_the_settings_that_differ_and_the_last_and_best_metrics(tmp_path, capsys):
+    report(two_runs(tmp_path), table=True)
+    assert [re.split(r"   +", line) for line in capsys.readouterr().out.splitlines()] == [
+        ["ppo", "a", "b"],
+        ["status", "finished", "finished"],
+        ["step", "3 of 50", "2 of 50"],
+        ["ppo.kl_coef", "0.05", "0.2"],
+        ["reward.functions.0.args.say", "null", r"x\n\x1b[2J"],
+        ["last kl", "3", "2"],
+        ["last response_length", "9", "9"],
+        ["last score", "2", "\N{EN DASH}"],
+        ["best score", "4 at 2", "3 at 1"],
+        ["last eval_pass@4", "0.25", "0.25"],
+        ["best eval_pass@4", "0.25 at 0", "0.25 at 0"],
+    ]
+    assert not list(tmp_path.rglob("*.html"))
+
+
+def test_json_has_the_tables_content(tmp_path, capsys):
+    runs = two_runs(tmp_path)
+    report(runs, as_json=True)
+    ((first, second),) = [stage["runs"] for stage in json.loads(capsys.readouterr().out)["stages"]]
+    assert (first["run"], first["settings"]) == ("a", {"ppo.kl_coef": 0.05, "reward.functions.0.args.say": None})
+    assert second["metrics"]["score"] == {"last": None, "best": 3, "best_step": 1}
+    assert second["metrics"]["kl"] == {"last": 2, "best": None, "best_step": None}
+    with pytest.raises(InputError, match="redirect"):
+        report(runs, tmp_path / "out.json", as_json=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "best"), [("eval_loss", 1), ("teacher_kl", 1), ("accuracy", 3), ("score/f", 3), ("own", 3)]
+)
+def test_each_metric_is_best_in_its_own_direction(tmp_path, capsys, name, best):
+    rows = [{"step": step, name: value} for step, value in enumerate([3, 1, 2], 1)]
+    report([write_run(tmp_path / "run", rows, recipe={"train": {"keep_best": "own"}})], as_json=True)
+    assert json.loads(capsys.readouterr().out)["stages"][0]["runs"][0]["metrics"][name]["best"] == best
+
+
+def test_a_sample_shows_its_whole_conversation_each_score_and_its_origin_as_text(tmp_path):
+    mark = '<i id="theirs">'
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": "<i id=theirs>"}}}
+    messages = [
+        {"role": "assistant", "reasoning_content": f"hm{mark}", "content": None, "tool_calls": [call]},
+        {"role": "tool", "name": f"add{mark}", "content": f"4{mark}"},
+        {"role": "assistant", "thinking": "so", "content": "Four."},
+    ]
+    row = {"step": 1, "prompt": "2+2?", "response": "raw", "messages": messages, "score": 1.5}
+    row |= {f"score/right{mark}": 1, "score/judge": None, "origin": f"{mark}.jsonl:7"}
+    page = Page(write_report([write_run(tmp_path / "run", samples=[row])]))
+    assert (
+        f"score 1.5 2+2? assistant, reasoning hm{mark} assistant, tool call {json.dumps(call['function'])} "
+        f"tool add{mark} 4{mark} assistant, reasoning so assistant Four. right{mark} 1 judge \N{EN DASH} {mark}.jsonl:7"
+    ) in page.text
+    assert not [tag for tag, attributes in page.elements if attributes.get("id") == "theirs"]
+
+
+def test_distillation_has_no_score_and_the_newer_metrics_have_captions(tmp_path):
+    rows = [{"step": 1, "resampled": 2, "turns": 2, "tool_errors": 0, "teacher_kl": 0.5}]
+    rows.append({"step": 1, "eval_pass@16": 0.5, "eval_pass@4": 0.25})
+    samples = [{"step": 1, "prompt": "p", "response": "r"}]
+    page = Page(write_report([write_run(tmp_path / "run", rows, stage="distill", samples=samples)]))
+    assert [name for name, _ in page.charts] == ["pass@4", "pass@16", "teacher_kl", "turns", "tool_errors", "resampled"]
+    assert "Last teacher_kl" in page.text and "Training samples Step 1 p r Recipe" in page.text
+    assert "<small></small>" not in page.source

@@ -1,1 +1,1 @@
-"""One HTML page, with nothing to fetch, about one run or several."""
+"""Reports on one run or several: an HTML page with nothing to fetch, or a table."""

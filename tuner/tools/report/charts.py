@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from tuner.tools.report.formatting import short
 from tuner.tools.report.reading import Curve
 
 MOST_POINTS = 400
@@ -97,14 +98,3 @@ def _set_scales(axes: Axes) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
-
-
-def short(value: float) -> str:
-    """A number in four digits at most: 12.5k, 0.6931, 3e-6."""
-    for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if 10 * size <= abs(value) < 1e4 * size:
-            return f"{value / size:.4g}{suffix}"
-    if 0 < abs(value) < 1e-3:
-        mantissa, exponent = f"{value:.2e}".split("e")
-        return f"{float(mantissa):g}e{int(exponent)}"
-    return f"{value:.4g}"

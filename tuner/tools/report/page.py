@@ -1,13 +1,12 @@
 """What the page shows, and in what order. The template escapes everything but the charts."""
 
 import colorsys
-import json
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib import resources
+from string import digits
 from typing import Any
 
 import jinja2
@@ -15,11 +14,11 @@ from matplotlib.colors import to_hex
 
 from tuner import __version__
 from tuner.console import printable
-from tuner.recipe.keys import join, leaves
 from tuner.recipe.yaml_text import dump_yaml
 from tuner.runs import contents, health
 from tuner.runs.jsonl import Row
-from tuner.tools.report import charts
+from tuner.tools.report import charts, comparison
+from tuner.tools.report.formatting import figure, inline
 from tuner.tools.report.reading import Run, Stage, number
 
 MARK = '<meta name="generator" content="tuner report">'
@@ -30,10 +29,14 @@ LONGEST_TEXT = 4000
 # In the order of the page. Any other metric is charted too, after these.
 CAPTIONS = {
     "score": "should rise",
+    "pass@": "share of prompts solved in so many tries; should rise",
+    "teacher_kl": "to the teacher; should fall",
     "reward": "score less the KL penalty; should rise",
     "kl": "per sequence; should grow slowly",
     "response_length": "should stay under the cap",
     "stop_rate": "should be near 1",
+    "turns": "per episode",
+    "tool_errors": "should fall",
     "entropy": "should drift down, not collapse",
     "loss": "",
     "accuracy": "chosen above rejected",
@@ -42,6 +45,7 @@ CAPTIONS = {
     "value_loss": "",
     "explained_variance": "should be positive and rise",
     "equal_groups": "share of groups that teach nothing",
+    "resampled": "groups replaced by fresh prompts",
     "ratio": "before the first update; should be 1",
     "approx_kl": "old to new; should be under 0.02",
     "clip_fraction": "should be under 0.2",
@@ -56,7 +60,17 @@ CAPTIONS = {
     "peak_memory_mib": "the highest rank's",
 }
 UNSMOOTHED = ("learning_rate", "critic_learning_rate", "kl_coef", "peak_memory_mib")
-HEADLINES = ("score", "eval_score", "kl", "accuracy", "eval_accuracy", "loss", "eval_loss")
+HEADLINES = (
+    "score",
+    "eval_score",
+    "teacher_kl",
+    "eval_teacher_kl",
+    "kl",
+    "accuracy",
+    "eval_accuracy",
+    "loss",
+    "eval_loss",
+)
 
 
 @dataclass(frozen=True)
@@ -72,22 +86,15 @@ def render(runs: Sequence[Run]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(figure=_figure, text=_text, duration=_duration, yaml=dump_yaml)
+    environment.filters.update(
+        figure=figure, inline=inline, text=_text, parts=_parts, turns=_turns, duration=_duration, yaml=dump_yaml
+    )
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    sections = [_section(members) for members in _compared(runs)]
+    sections = [
+        _section([Member(runs[index].label, _colour(index), stage) for index, stage in group.items()])
+        for group in comparison.compared(runs)
+    ]
     return template.render(mark=MARK, version=__version__, runs=runs, sections=sections, several=len(runs) > 1)
-
-
-def _compared(runs: Sequence[Run]) -> list[list[Member]]:
-    """Group the stages that share charts: each run's first stage of a kind with the others' first, and so on."""
-    groups: dict[tuple[str, int], list[Member]] = {}
-    for index, run in enumerate(runs):
-        seen: Counter[str] = Counter()
-        for stage in run.stages:
-            seen[stage.kind] += 1
-            member = Member(run.label, _colour(index), stage)
-            groups.setdefault((stage.kind, seen[stage.kind]), []).append(member)
-    return list(groups.values())
 
 
 def _colour(index: int) -> str:
@@ -101,13 +108,13 @@ def _section(members: list[Member]) -> dict[str, Any]:
     stages = [member.stage for member in members]
     headlines = [name for name in HEADLINES if any(stage.values(name) for stage in stages)]
     return {
-        "title": " / ".join(dict.fromkeys(stage.name for stage in stages)),
+        "title": comparison.title(stages),
         "members": members,
         "headlines": headlines[:4],
         "warnings": [(member, *warning) for member in members for warning in _warnings(member.stage)],
         "charts": _charts(members),
         "samples": [(member, *shown) for member in members for shown in _samples(member.stage)],
-        "differences": _differences(stages),
+        "differences": comparison.differences(stages),
     }
 
 
@@ -132,21 +139,22 @@ def _charts(members: list[Member]) -> list[tuple[str, str, str]]:
             charts.Series(member.colour, stage.curves.get(name, {}), stage.curves.get(f"eval_{name}", {}))
             for member, stage in zip(members, stages, strict=True)
         ]
-        drawn.append((name, CAPTIONS.get(name, ""), charts.draw(series, smooth=name not in UNSMOOTHED)))
+        drawn.append((name, CAPTIONS.get(name.rstrip(digits), ""), charts.draw(series, smooth=name not in UNSMOOTHED)))
     return drawn
 
 
-def _chart_order(name: str) -> tuple[int, str]:
-    """The sort key of a metric's chart. A part, such as score/exact, comes after its whole."""
-    whole = name.partition("/")[0]
-    return list(CAPTIONS).index(whole) if whole in CAPTIONS else len(CAPTIONS), name
+def _chart_order(name: str) -> tuple[int, int, str]:
+    """The sort key of a metric's chart. score/exact comes after score, and pass@16 after pass@4."""
+    whole = name.partition("/")[0].rstrip(digits)
+    return list(CAPTIONS).index(whole) if whole in CAPTIONS else len(CAPTIONS), len(name) * (whole == "pass@"), name
 
 
 def _samples(stage: Stage) -> list[tuple[str, list[list[Row]]]]:
     # Every evaluation has the same prompts in the same order, so its first rows make a before and after.
     held_out = [rows[:SAMPLES] for rows in stage.early_and_late(contents.EVAL_SAMPLES)]
     trained = [_best_to_worst(rows) for rows in stage.early_and_late(contents.SAMPLES)]
-    shown = [("Held-out prompts", held_out), ("Training samples, from best to worst", trained)]
+    order = ", from best to worst" if any("score" in rows[0] for rows in trained) else ""
+    shown = [("Held-out prompts", held_out), (f"Training samples{order}", trained)]
     return [(title, ends) for title, ends in shown if ends]
 
 
@@ -157,30 +165,31 @@ def _best_to_worst(rows: list[Row]) -> list[Row]:
     return [ranked[place] for place in sorted(places)]
 
 
-def _differences(stages: list[Stage]) -> dict[str, list[str]]:
-    recipes = [{join(key): value for key, value in leaves(stage.recipe) if value != {}} for stage in stages]
-    keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != "output_dir")
-    table = {key: [_inline(recipe.get(key)) for recipe in recipes] for key in keys}
-    return {key: values for key, values in table.items() if len(set(values)) > 1}
+def _parts(row: Row) -> list[tuple[str, Any]]:
+    return [(name.removeprefix("score/"), value) for name, value in row.items() if name.startswith("score/")]
 
 
-def _inline(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _figure(value: Any) -> str:
-    return "\N{EN DASH}" if math.isnan(number(value)) else charts.short(value)
+def _turns(messages: list[Row]) -> list[tuple[str, Any]]:
+    """The parts of an episode in order, each with a label: reasoning, text, tool calls and their results."""
+    parts: list[tuple[str, Any]] = []
+    for message in messages:
+        role = " ".join(str(word) for word in (message.get("role"), message.get("name")) if word)
+        own = [(f"{role}, reasoning", message.get(key)) for key in ("reasoning_content", "thinking")]
+        own.append((role, message.get("content")))
+        own += [(f"{role}, tool call", inline(call.get("function", call))) for call in message.get("tool_calls") or []]
+        parts += [(label, text) for label, text in own if text] or [(role, "")]
+    return parts
 
 
 def _duration(seconds: list[float]) -> str:
-    return str(timedelta(seconds=round(sum(seconds)))) if seconds else _figure(None)
+    return str(timedelta(seconds=round(sum(seconds)))) if seconds else figure(None)
 
 
 def _text(value: Any) -> str:
     """A prompt or a response, with a conversation as one turn a paragraph and the middle of a long text left out."""
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        value = "\n\n".join(f"{turn.get('role')}: {_inline(turn.get('content'))}" for turn in value)
-    text = _inline(value or "")
+        value = "\n\n".join(f"{turn.get('role')}: {inline(turn.get('content'))}" for turn in value)
+    text = inline(value or "")
     if len(text) > LONGEST_TEXT:
         half = LONGEST_TEXT // 2
         text = f"{text[:half]}\n[{len(text) - LONGEST_TEXT:,} characters left out]\n{text[-half:]}"
