@@ -118,10 +118,20 @@ def report(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: report.html in the first run.")
     ] = None,
+    table: Annotated[bool, typer.Option("--table", help="Print the settings that differ, and the metrics.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write one HTML page of curves, samples and warnings, for finished or unfinished runs."""
-    from tuner.tools.report.page import MARK, render
+    from tuner.tools.report import comparison
     from tuner.tools.report.reading import read_runs
+
+    if table or as_json:
+        if output:
+            raise InputError("-o: names the HTML page. --table and --json print: redirect them to a file.")
+        summary = comparison.summarise(read_runs(runs))
+        print(json.dumps(summary, indent=2, default=str) if as_json else comparison.as_table(summary))
+        return
+    from tuner.tools.report.page import MARK, render
 
     output = output or runs[0] / "report.html"
     write_file(output, render(read_runs(runs)), overwrite=True, mark=MARK)
