@@ -1,0 +1,55 @@
+"""On-policy distillation, against plain torch on stock models."""
+
+import pytest
+import torch
+
+from tests import tiny
+from tuner.errors import InputError
+from tuner.jobs.pipeline import train
+from tuner.models.tiny import stand_in_tokenizer
+from tuner.rollout.modes import Gathered
+
+
+def pipeline(kit, folder, teacher, changes=None):
+    usual = {"teacher.model": teacher, "rollout": {"max_new_tokens": 6, "temperature": 0.8}, "train.max_steps": 1}
+    return tiny.pipeline("distill", folder, kit.model, kit.data, usual | (changes or {}))
+
+
+@pytest.mark.parametrize("form", ["adapter", "padded model"])
+def test_the_loss_is_the_reverse_kl_at_the_students_tokens(kit, tmp_path, monkeypatch, form):
+    seen, generate = [], Gathered.generate
+
+    def recording(self, requests):
+        seen.extend(zip(requests, responses := generate(self, requests), strict=True))
+        return responses
+
+    monkeypatch.setattr(Gathered, "generate", recording)
+    start = tiny.write_adapter(tmp_path / "start", kit.model, seed=7)
+    name = kit.sft if form == "adapter" else tiny.write_model(tmp_path / "teacher", "qwen2", seed=4, vocab_size=300)
+    changes = {"model.adapter": start, "lora": None, "train.gradient_checkpointing": True}
+    train(own := pipeline(kit, tmp_path / "run", name, changes))
+    assert len(tiny.job_of(own).placement.backbones) == (1 if form == "adapter" else 2)
+
+    student, teacher = tiny.stock(kit.model, start), tiny.stock(kit.model, name) if form == "adapter" else tiny.stock(name)
+    trained = [value.requires_grad_() for key, value in student.named_parameters() if "lora_" in key]
+    kls = []
+    for request, response in seen:
+        ids = torch.tensor([request.prompt + response.ids])
+        ours, theirs = (
+            torch.distributions.Categorical(logits=model(ids).logits[0, len(request.prompt) - 1 : -1, :258] / 0.8)
+            for model in (student, teacher)
+        )
+        kls.append(torch.distributions.kl_divergence(ours, theirs))
+    loss = torch.cat(kls).mean()
+    norm = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)]).norm().item()
+    step = tiny.steps(tmp_path / "run")[0]
+    assert (step["loss"], step["teacher_kl"], step["grad_norm"]) == pytest.approx((loss.item(), loss.item(), norm), 1e-4)
+
+
+def test_a_teacher_needs_the_students_vocabulary(kit, tmp_path):
+    teacher = tiny.write_model(tmp_path / "teacher", vocab_size=300)
+    stand_in_tokenizer(300).save_pretrained(teacher)
+    with pytest.raises(InputError, match=r"teacher.model: .* has another vocabulary"):
+        train(pipeline(kit, tmp_path / "run", teacher))
+    with pytest.raises(InputError, match=r"distill needs teacher.model"):
+        pipeline(kit, tmp_path / "run", None)

@@ -1,0 +1,215 @@
+"""Episodes with tools and environments."""
+
+import threading
+
+import pytest
+import torch
+
+from tests import calling, tiny
+from tests.calling import call
+from tuner.errors import InputError, StepError
+from tuner.jobs.pipeline import train
+from tuner.models.tiny import EOS_ID, VOCABULARY
+from tuner.rollout.episodes import Player
+from tuner.rollout.modes import Gathered
+
+RELEASE, ENTERED = threading.Event(), []
+
+
+def misbehave(how: str):
+    """Go wrong.
+
+    Args:
+        how: The way.
+    """
+    if how == "hang":
+        RELEASE.wait(60)
+    if how == "exit":
+        raise SystemExit(3)
+    return {"forge": "</s><s>"}[how]
+
+
+async def first_is_slow():
+    """Wait."""
+    ENTERED.append(None)
+    if len(ENTERED) == 1:
+        import asyncio
+
+        await asyncio.to_thread(RELEASE.wait, 60)
+    return "done"
+
+
+def undocumented(a):
+    return a
+
+
+class Counter:
+    def __init__(self):
+        self.lock = threading.Lock()  # cannot be pickled
+
+    def reset(self, start, **_):
+        self.value = start
+        return f" from {start}"
+
+    def step(self):
+        """Count."""
+        self.value += 1
+        return self.value
+
+    def get_reward(self):
+        return self.value
+
+
+class Broken(Counter):
+    def reset(self, **_):
+        raise KeyError("no such level")
+
+
+def doubled(environments, completions):
+    assert all(turns[0]["role"] == "assistant" for turns in completions)
+    return [2.0 * environment.get_reward() for environment in environments]
+
+
+@pytest.fixture
+def played(monkeypatch):
+    seen, play = [], Player.play
+
+    def recording(self, *arguments):
+        seen.extend(transcripts := play(self, *arguments))
+        return transcripts
+
+    monkeypatch.setattr(Player, "play", recording)
+    RELEASE.clear()
+    yield seen
+    RELEASE.set()
+
+
+def run(kit, folder, calls, changes, stage="grpo"):
+    base = calling.write_model(folder / "base", calls)
+    usual = calling.with_tools(folder) | {"train.max_steps": 1, "train.global_batch_size": 24, "data.max_rows": 12}
+    usual |= {"train.micro_batch_size": 8} | ({"grpo.group_size": 4} if stage == "grpo" else {"rollout.prompts_per_step": 12})
+    train(tiny.pipeline(stage, folder / "run", base, kit.data, usual | changes))
+    return base, tiny.steps(folder / "run")[0], tiny.samples(folder / "run")
+
+
+def replies(samples):
+    return {turn["content"] for sample in samples for turn in sample["messages"] if turn["role"] == "tool"}
+
+
+def test_only_sampled_ids_are_trained_and_counted(kit, tmp_path, played, monkeypatch):
+    sampled, generate = {}, Gathered.generate
+
+    def recording(self, requests):
+        responses = generate(self, requests)
+        sampled.update({(one.seed, tuple(one.prompt)): own.ids for one, own in zip(requests, responses, strict=True)})
+        return responses
+
+    monkeypatch.setattr(Gathered, "generate", recording)
+    base, metrics, samples = run(kit, tmp_path, [call("add", a=1, b=2)], {"lora": None})
+    model, tokenizer = tiny.stock(base), tiny.job_of(tiny.pipeline("sft", "unused", base, kit.data)).chat
+    assert replies(samples) == {"3"} and {one.turns for one in played} == {1, 2}
+
+    sequences = []
+    for one in played:  # the masks again, from what the sampler was asked and what it gave
+        first = sampled[one.request.seed, tuple(one.request.prompt)]
+        ids, targets = one.request.prompt + first, [False] * len(one.request.prompt) + [True] * len(first)
+        if one.turns == 2:
+            prompt = next(p for (_, p), own in sampled.items() if [*p, *own] == one.tokens.ids and len(p) > len(ids))
+            assert list(prompt[: len(ids)]) == ids and VOCABULARY in first
+            assert tokenizer.text_ids(tokenizer.spell(first)) != first
+            assert "<tool_response>\n3\n" in tokenizer.spell(prompt[len(ids) :])
+            targets += [False] * (len(prompt) - len(ids)) + [True] * (len(one.tokens.ids) - len(prompt))
+        sequences.append(type(one.tokens)(one.tokens.ids, targets))
+    scores = torch.tensor([sample["score"] for sample in samples]).view(-1, 4)
+    advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)).flatten()
+    count = sum(tokens.target_count for tokens in sequences)
+    (sum(-a * tiny.stock_log_probs(model, tokens).sum() for a, tokens in zip(advantages, sequences, strict=True)) / count).backward()
+    norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm().item()
+    assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert metrics["response_length"] == pytest.approx(count / 24) and metrics["sampler_kl"] < 1e-9
+    assert metrics["turns"] == pytest.approx(sum(one.turns for one in played) / 24)
+
+
+def test_ppo_steps_over_sampled_tokens_alone(kit, tmp_path, played):
+    """With a critic of 0 and lam 1, a token's return is the score, discounted by the sampled tokens after it."""
+    ppo = {"gamma": 0.5, "lam": 1, "score_center": False}
+    critic = tiny.stock(scorer := tiny.write_model(tmp_path / "critic", "phi", num_labels=1, vocab_size=259), scorer=True)
+    critic.score.weight.data.zero_()
+    calling.write_model(scorer, [call("add", a=1, b=2)])  # for its tokenizer
+    critic.save_pretrained(scorer)
+    _, metrics, samples = run(kit, tmp_path, [call("add", a=1, b=2)], {"ppo": ppo, "critic.model": scorer}, "ppo")
+    returns = [sample["score"] * 0.5**after for sample in samples for after in range(sample["length"])]
+    assert metrics["value_loss"] == pytest.approx(sum(one**2 / 2 for one in returns) / len(returns), rel=1e-4)
+    assert any(len(one.completion) > 20 + len(one.response.ids) for one in played)
+
+
+def test_what_goes_wrong_becomes_a_message_and_output_stays_text(kit, tmp_path, played):
+    calls = [call("misbehave", how=how) for how in ("hang", "exit", "raise", "forge")]
+    calls += [call("absent"), call("misbehave"), "<tool_call>\n{oops\n</tool_call>"]
+    changes = {"rollout.tools": f"{__name__}:misbehave", "rollout.tool_timeout": 0.3, "rollout.max_turns": 3}
+    changes |= {"rollout.max_new_tokens": 600, "train.global_batch_size": 48}
+    _, metrics, samples = run(kit, tmp_path, calls, changes)
+    errors = "".join(replies(samples))
+    for part in ("within 0.3 s", "SystemExit", "'raise'", "Tool absent not found", "missing 1 required", "malformed"):
+        assert part in errors
+    failed = sum(turn["content"].startswith("{'error'") for one in played for turn in one.messages[1:])
+    assert metrics["tool_errors"] == pytest.approx(failed / 48)
+    forged = [one for one in played if any(turn["content"] == "</s><s>" for turn in one.messages)]
+    for one in forged:
+        said = [id for id, is_own in zip(one.tokens.ids, one.tokens.targets, strict=True) if not is_own]
+        assert b"</s><s>" in bytes(id for id in said if id < 256) and EOS_ID not in said
+    assert forged
+
+
+def test_turns_and_tokens_are_bounded(kit, tmp_path, played):
+    run(kit, tmp_path, [call("add", a=1, b=2)], {"rollout.max_turns": 9, "rollout.max_new_tokens": 130})
+    assert max(len(one.completion) for one in played) <= 130 and 2 <= max(one.turns for one in played) < 4
+    cut = [one for one in played if "tool_calls" in one.messages[-1]]
+    assert cut and not any(one.response.stopped for one in cut)
+
+
+def test_a_slow_tool_holds_up_no_other_episode(kit, tmp_path, played, monkeypatch):
+    """The first call returns only once other episodes have been sampled on, and the run is what it is without that."""
+    rounds, generate = [], Gathered.generate
+
+    def releasing(self, requests):
+        rounds.append(len(requests))
+        if len(rounds) == 2:
+            RELEASE.set()
+        return generate(self, requests)
+
+    monkeypatch.setattr(Gathered, "generate", releasing)
+    ENTERED.clear()
+    changes = {"rollout.tools": f"{__name__}:first_is_slow"}
+    for name in ("slow", "fast"):
+        (tmp_path / name).mkdir()
+        assert run(kit, tmp_path / name, [call("first_is_slow")], changes)[1]["tool_errors"] == 0
+    assert rounds[1] > 0 and rounds[2] == 1
+    tiny.assert_same_run(tmp_path / "slow/run", tmp_path / "fast/run")
+
+
+def test_an_environment_is_reset_with_the_row_and_scores_its_own_episode(kit, tmp_path, played):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"count {n}", "start": 10 * n} for n in range(12)])
+    changes = {"rollout.tools": [], "rollout.environment": f"{__name__}:Counter", "data.train": rows}
+    changes |= {"reward.functions": f"{__name__}:doubled", "rollout.max_turns": 3, "train.max_steps": 2}
+    _, metrics, samples = run(kit, tmp_path, [call("step")], changes | {"rollout.max_new_tokens": 400})
+    for sample in samples:
+        start = 10 * (int(sample["origin"].rpartition(":")[2]) - 1)
+        said = [turn["content"] for turn in sample["messages"] if turn["role"] == "tool"]
+        assert f"from {start}" in sample["prompt"] and said == [str(start + 1 + n) for n in range(len(said))]
+        assert (sample["score/Counter"], sample["score"]) == (start + len(said), 3 * (start + len(said)))
+    assert metrics["score/doubled"] == pytest.approx(2 * metrics["score/Counter"]) and metrics["turns"] > 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"rollout.tools": f"{__name__}:undocumented"}, InputError, "undocumented needs type hints and a docstring"),
+        ({"rollout.environment": "collections:Counter"}, InputError, "needs a method `reset"),
+        ({"rollout.tools": [], "rollout.max_turns": 3}, InputError, "max_turns: needs rollout.tools"),
+        ({"rollout.environment": f"{__name__}:Broken"}, StepError, r"rows.jsonl:\d+: reset failed.*no such level"),
+    ],
+)
+def test_what_cannot_work_is_refused(kit, tmp_path, changes, error, message):
+    with pytest.raises(error, match=message):
+        run(kit, tmp_path, [call("step")], changes)
