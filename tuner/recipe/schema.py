@@ -158,6 +158,11 @@ class Data(Section):
     slice: tuple[float, float] | None = key(None, "A part of the seeded shuffle, after the hold-out: `[0.2, 0.6]`.")
     shuffle: bool = key(True, "Reorder the rows for each epoch.")
     system: str | None = key(None, "A system message for conversations that have none.")
+    turns: Literal["auto", "joined", "separate", "last"] = key(
+        "auto",
+        "A conversation's answers train in one sequence, in one each, or only the last. "
+        "`auto` separates them only where the template rewrites earlier turns.",
+    )
     special_text: Literal["token", "text"] = key("token", "What a row's text becomes where it spells a special token.")
     max_length: int | None = key(None, "Tokens per row. Default: 2048, or the model's context if less.", ge=2)
     max_prompt_length: int | None = key(
