@@ -1,15 +1,14 @@
 import json
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer, ByT5Tokenizer, GenerationConfig
 
+from tests.data.formats import TRL_TEMPLATES
 from tuner.data.chat import load_chat
 from tuner.errors import InputError
 from tuner.recipe.loading import from_data
 
-TRL_TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 CHATML = ["<|im_start|>", "<|im_end|>"]
 
 
@@ -109,20 +108,21 @@ def test_reward_sequences_are_what_stock_transformers_renders(bench, tmp_path, t
 )
 def test_real_templates_without_generation_markers_train_exactly_the_answers(bench, name, specials, answers):
     chat = bench.chat(str(TRL_TEMPLATES / f"{name}.jinja"), special_tokens=specials)
-    (text,) = bench.shown([talk("q", "a", "r", "b", system="Be brief")], chat=chat)
+    (text,) = bench.shown([talk("q", "a", "r", "b", system="Be brief")], chat=chat, turns="joined")
     assert [part.partition("»")[0] for part in text.split("«")[1:]] == answers
     assert "Be brief" in text
 
 
-def test_a_template_that_drops_earlier_answers_is_refused(bench):
+def test_a_template_that_drops_earlier_answers_cannot_join_them(bench):
     source = "{% for m in messages if m.role == 'user' or m == messages[-1] %}{{ m.content ~ eos_token }}{% endfor %}"
     with pytest.raises(InputError, match=r"jsonl:1: the chat template rewrites turn 2"):
-        bench.prepare([talk("q", "a", "r", "b")], chat=bench.chat(bench.file(source, "last.jinja")))
+        bench.prepare([talk("q", "a", "r", "b")], chat=bench.chat(bench.file(source, "last.jinja")), turns="joined")
 
 
 def test_reasoning_that_the_template_strips_is_counted(bench):
     chat = bench.chat(str(TRL_TEMPLATES / "qwen3.jinja"), special_tokens=CHATML)
-    report = bench.prepare([talk("q", f"<think>{'hm ' * 30}</think>a", "r", "b"), talk("q", "a")], chat=chat).report
+    rows = [talk("q", f"<think>{'hm ' * 30}</think>a", "r", "b"), talk("q", "a")]
+    report = bench.prepare(rows, chat=chat, turns="joined").report
     assert report.shortened == {"the chat template leaves out part of an answer": 1}
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import trl
 
+from tuner.data import answers, truncation, windows
 from tuner.data import chat as chats
-from tuner.data import templates, truncation, windows
 from tuner.data.rows import turn
 
 
@@ -14,29 +14,30 @@ def exchanges(count):
     return [turn(role, f"{role} {number}") for number in range(count) for role in ("user", "assistant")]
 
 
-@pytest.mark.parametrize("name", ["llama2", "chatml", "qwen3.jinja"])
-def test_a_long_conversation_is_rendered_in_proportion_to_its_turns(bench, monkeypatch, name):
+@pytest.mark.parametrize(("name", "exact"), [("llama2", True), ("chatml", True), ("qwen3.jinja", False)])
+def test_a_long_conversation_is_rendered_in_proportion_to_its_turns(bench, monkeypatch, name, exact):
     template = str(Path(trl.__file__).with_name("chat_templates") / name) if "." in name else name
     form = bench.chat(template, special_tokens=["<|im_start|>", "<|im_end|>"]).form
-    apply, turns = form._apply, []
+    apply, turns = form.apply, []
     monkeypatch.setattr(
-        form, "_apply", lambda messages, *a, **k: turns.append(len(messages)) or apply(messages, *a, **k)
+        form, "apply", lambda messages, *a, **k: turns.append(len(messages)) or apply(messages, *a, **k)
     )
 
     def rendered(count):
         turns.clear()
-        return form.render_answers([turn("system", "s"), *exchanges(count)], None, count), sum(turns)
+        messages = [turn("system", "s"), *exchanges(count)]
+        return answers.render(form, messages, None, [True] * count, exact=exact), sum(turns)
 
     (short, few), (_, many) = rendered(50), rendered(200)
     assert many < 5 * few
-    monkeypatch.setattr(templates, "WINDOW", 50)
+    monkeypatch.setattr(answers, "WINDOW", 50)
     assert short == rendered(50)[0]
 
 
 def test_a_template_that_counts_turns_is_still_read_exactly(bench):
     source = "{% for m in messages %}[{{ loop.index }}]{{ m.content }}</s>{% endfor %}"
     source += "{% if add_generation_prompt %}[{{ messages | length + 1 }}]{% endif %}"
-    text = bench.chat(bench.file(source, "counting.jinja")).render_answers(exchanges(40), None, 40)
+    text = bench.chat(bench.file(source, "counting.jinja")).render_answers(exchanges(40), None, [True] * 40, exact=True)
     assert [text.text[start:end] for start, end in text.spans] == [f"assistant {n}</s>" for n in range(40)]
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from tuner.data import selection, store
 from tuner.data.chat import Chat
-from tuner.data.encoding import Encoder
+from tuner.data.encoding import STRIPPED, Encoder
 from tuner.data.report import Report
-from tuner.data.rows import BadRow, Unusable
+from tuner.data.rows import BadRow, Tools, Unusable
 from tuner.data.scanning import MalformedRows, Scan, scan
 from tuner.data.selection import Indices, Keys
 from tuner.data.sources import Reader
@@ -24,7 +24,7 @@ from tuner.recipe.schema import Data, Recipe
 _MOST_OVERLONG = 0.2
 
 
-def build(folder: Path, recipe: Recipe, chat: Chat, readers: dict[str, list[Reader]]) -> None:
+def build(folder: Path, recipe: Recipe, chat: Chat, readers: dict[str, list[Reader]], tools: Tools) -> None:
     """Write a folder of examples for each of train, eval and ptx that the recipe has, and report.json."""
     data, seed = recipe.data, recipe.seed
 
@@ -55,10 +55,10 @@ def build(folder: Path, recipe: Recipe, chat: Chat, readers: dict[str, list[Read
     if "eval" in readers and (shared := np.isin(parts["eval"][0].keys, train.keys[rows]).sum()):
         report.note(f"{shared:,} rows of data.eval have a prompt that is also trained on.")
 
-    _write(folder / "train", train, rows, Encoder(chat, data, recipe.kind), report, packed=data.packing)
+    _write(folder / "train", train, rows, Encoder(chat, data, recipe.kind, tools), report, packed=data.packing)
     for name, (source, chosen) in parts.items():
         limits = data.model_copy(update={"max_prompt_length": data.max_length}) if name == "ptx" else data
-        _write(folder / name, source, chosen, Encoder(chat, limits, source.kind), report.others[name])
+        _write(folder / name, source, chosen, Encoder(chat, limits, source.kind, tools), report.others[name])
     (folder / "report.json").write_text(json.dumps(asdict(report)))
 
 
@@ -120,20 +120,36 @@ def _examples(results: Iterator[RowResult], data: Data, report: Report) -> Itera
         report.note(f"{count:,} of the rows, the first at {first}, {warning}.")
 
 
+def _reasoning_remedy(chat: Chat) -> str:
+    if chat.form and "enable_thinking" in chat.form.takes:
+        return "Set `model.template_args: {enable_thinking: true}`, choose a `model.chat_template` that keeps it"
+    return "Choose a `model.chat_template` that keeps it"
+
+
 def _conclude(name: str, chosen: int, encoder: Encoder, report: Report) -> None:
     key = "ppo.ptx_data" if name == "ptx" else f"data.{name}"
     if encoder.folded:
         parts = " and ".join(sorted(encoder.folded))
         report.note(f"The chat template has no form for {parts}, so they are written into the text of the turns.")
-    # A small validation split may be over the share by chance, so only the rows that it was split from are judged.
-    judged = encoder.data.overlong is None and not (name == "eval" and isinstance(encoder.data.eval, float))
+    kind, turns = encoder.kind, encoder.data.turns
+    applies = {"separate": kind.rows == "demonstrations", "last": not (kind.samples or kind.scores)}
+    if not applies.get(turns, not (kind.samples and turns == "joined")):
+        report.note(f"`data.turns: {turns}` does not apply to the rows of the {kind.name} stage.")
+    # A small validation split may be over a share by chance, so only the rows that it was split from are judged.
+    judged = not (name == "eval" and isinstance(encoder.data.eval, float))
+    if judged and (stripped := report.shortened.get(STRIPPED, 0)) > report.used / 2:
+        report.refusals.append(
+            f"{key}: the chat template leaves out the reasoning of {stripped:,} of {report.used:,} rows, the first at "
+            f"{report.origins[STRIPPED][0]}. {_reasoning_remedy(encoder.chat)}, or set `data.turns: joined` to train "
+            "on the template's text as it is."
+        )
     if not report.used:
         counts = [f"{count:,} {reason}" for reason, count in report.set_aside.items()]
         counts += [
             f"{count:,} {reason} (first {report.origins[reason][0]})" for reason, count in report.dropped.items()
         ]
         report.refusals.append(f"{key}: none of its {report.rows:,} rows can be used: {'; '.join(counts)}.")
-    elif judged and encoder.overlong > _MOST_OVERLONG * chosen:
+    elif judged and encoder.data.overlong is None and encoder.overlong > _MOST_OVERLONG * chosen:
         limits = f"data.max_length {encoder.data.max_length}, data.max_prompt_length {encoder.data.max_prompt_length}"
         report.refusals.append(
             f"{key}: {encoder.overlong:,} of {chosen:,} rows ({encoder.overlong / chosen:.0%}) are over the length "

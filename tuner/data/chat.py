@@ -1,20 +1,21 @@
 """A model's tokenizer and chat template, as every stage uses them."""
 
+import copy
 import hashlib
 import json
-import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import repeat
+from functools import cached_property, partial
+from itertools import compress, repeat
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from tuner import hub
+from tuner.data import answers
 from tuner.data.examples import Tokens
-from tuner.data.rows import BadRow, Message, Tools, turn
+from tuner.data.rows import BadRow, Message, Tools, is_prefill, turn
 from tuner.data.special_text import SpecialText
 from tuner.data.templates import CLOSE_WITH_EOS, OPEN_WITH_BOS, SHIPPED, Rendered, Span, Template
 from tuner.data.windows import WINDOW_CHARACTERS, Tokenized, in_windows
@@ -38,6 +39,8 @@ class Chat:
     generation_config: dict[str, Any] = field(default_factory=dict)
     format_is_known: bool = True  # False for a reward model that was saved with no word on its template
     split_special_tokens: bool = False  # text of a turn that spells a special token stays text
+    # For a run that began before `data.turns`: rows get the tokens that they had then, so that it can be resumed.
+    as_released: bool = False
 
     @cached_property
     def specials(self) -> SpecialText:
@@ -51,6 +54,15 @@ class Chat:
     def _splitting(self) -> "Chat":
         return replace(self, split_special_tokens=True)
 
+    def with_args(self, template_args: dict[str, Any] | None) -> "Chat":
+        """Return this chat with a row's own template arguments."""
+        if not (template_args and self.form):
+            return self
+        own = copy.copy(self)
+        own.form, own.specials = self.form.with_args(self.shielded(template_args)), self.specials
+        vars(own).pop("_splitting", None)
+        return own
+
     def shielded(self, value: Any) -> Any:
         return self.specials.shield(value) if self.split_special_tokens else value
 
@@ -63,32 +75,36 @@ class Chat:
         """The pad token, else EOS, else 0. Any id would do, since padding is masked by length."""
         return next((id for id in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id) if id is not None), 0)
 
-    def prompt_ids(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
-        """Return the ids that an answer to `prompt` continues."""
+    def prompt_ids(
+        self, prompt: str | list[Message], tools: Tools = None, template_args: dict[str, Any] | None = None
+    ) -> list[int]:
+        """Return the ids that an answer to `prompt` continues. A last turn of the assistant's is left open."""
         messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
         try:
-            return self.encode([Rendered(self.render_prompt(messages, tools), [])])[0].ids
+            return self.encode([Rendered(self.with_args(template_args).render_prompt(messages, tools), [])])[0].ids
         except BadRow as error:
             raise InputError(f"Cannot format the prompt: {error}.") from None
 
     def render_prompt(self, messages: list[Message], tools: Tools = None) -> str:
         messages, tools = self.shielded(messages), self.shielded(tools)
+        if self.form and messages and is_prefill(messages[-1]) and not self.as_released:
+            return self.form.render_prefill(messages, tools)
         if self.form:
             return self.form.render(messages, tools, prompt=True)
         return "".join(message["content"] for message in messages)
 
-    def render_answers(self, messages: list[Message], tools: Tools, count: int) -> Rendered:
-        """Render a conversation that ends in an answer, with its last `count` answers as the spans to train."""
+    def render_answers(self, messages: list[Message], tools: Tools, trained: list[bool], *, exact: bool) -> Rendered:
+        """Render a conversation that ends in an answer, with spans to train. See `answers.render`."""
         messages, tools = self.shielded(messages), self.shielded(tools)
         if self.form:
-            return self.form.render_answers(messages, tools, count)
+            return answers.render(self.form, messages, tools, trained, exact=exact)
         text, spans = "", []
         for message in messages:
             closing = self.tokenizer.eos_token if message is messages[-1] else ""
             start, text = len(text), text + message["content"].removesuffix(closing) + closing
             if message["role"] == "assistant":
                 spans.append((start, len(text)))
-        return Rendered(text, spans[-count:])
+        return Rendered(text, list(compress(spans[-len(trained) :], trained)))
 
     def encode(self, texts: Sequence[Rendered]) -> list[Tokens]:
         """Tokenise whole texts. A token that straddles the edge of a span is a target, so no answer text is lost.
@@ -140,7 +156,8 @@ class Chat:
             self.text_ids("")  # resets the padding and truncation that the backend keeps from its last call
             rules = hashlib.sha256(self.tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
         special, args = self.tokenizer.special_tokens_map, self.form and self.form.args
-        return [rules, self._vocabulary_digest, special, self.template, args, self.opening_ids, self.closing_ids]
+        framing = [self.opening_ids, self.closing_ids, self.form and self.form.stop_tokens, self.as_released]
+        return [rules, self._vocabulary_digest, special, self.template, args, *framing]
 
     def fingerprint(self) -> str:
         """Hash the vocabulary, the template and the stop ids. Unlike `identity`, it outlasts a library's upgrade."""
@@ -201,7 +218,7 @@ class Chat:
         return hashlib.sha256(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
 
 
-def load_chat(model: Model) -> Chat:
+def load_chat(model: Model, *, as_released: bool = False) -> Chat:
     """Load the tokenizer and template of a model that is trained or sampled from."""
     tokenizer = _load_tokenizer(model)
     if tokenizer.eos_token_id is None:
@@ -212,20 +229,31 @@ def load_chat(model: Model) -> Chat:
     if source is None:
         notes.append("The model has no chat template, so `plain` is used. `model.chat_template` chooses another.")
         source = SHIPPED["plain"].read_text(encoding="utf-8")
-    form = None if source == "none" else _complete(source, tokenizer, model.chat_template or model.name_or_path, notes)
-    form = _with_args(form, tokenizer, model.template_args)
-    tokenizer.chat_template = form.source if form else None
+    if model.chat_template and source != tokenizer.chat_template:
+        tokenizer.response_template = None  # it describes the answers of the template that is replaced
 
     config = hub.read_json(model.name_or_path, _GENERATION_CONFIG, model.revision)
     adapter_config = hub.read_json(model.adapter, _GENERATION_CONFIG) if model.adapter else {}
-    stops = [tokenizer.convert_tokens_to_ids(form.closing_token)] if form else []
+    stops = []
     for ids in (tokenizer.eos_token_id, adapter_config.get("eos_token_id"), config.get("eos_token_id")):
-        stops += ids if isinstance(ids, list) else [ids]
-    stop_ids = tuple(dict.fromkeys(id for id in stops if id is not None and 0 <= id < len(tokenizer)))
+        stops += [id for id in (ids if isinstance(ids, list) else [ids]) if id is not None and 0 <= id < len(tokenizer)]
+
+    form = None
+    if source != "none":
+        options = {"stops": tokenizer.convert_ids_to_tokens(stops), "as_released": as_released}
+        compile = partial(_compile, tokenizer=tokenizer, name=model.chat_template or model.name_or_path, **options)
+        form = _complete(compile, source, tokenizer, notes)
+        stops = tokenizer.convert_tokens_to_ids(list(form.stop_tokens)) + stops
+    if unread := sorted(model.template_args.keys() - (form.takes if form else set())):
+        raise InputError(f"model.template_args: the chat template takes no `{unread[0]}`. Check its spelling.")
+    if form and model.template_args:
+        form = compile(form.source, name="model.template_args", args=model.template_args)
+    tokenizer.chat_template = form.source if form else None
 
     template_uses_bos = form and "bos_token" in form.source and form.probe.startswith(tokenizer.bos_token or "\0")
     opening = (tokenizer.bos_token_id,) if template_uses_bos else _added_special_ids(tokenizer)[0]
-    return Chat(tokenizer, form, opening, _closing_ids(tokenizer, form), stop_ids, added_ids, notes, config)
+    closing, stop_ids = _closing_ids(tokenizer, form), tuple(dict.fromkeys(stops))
+    return Chat(tokenizer, form, opening, closing, stop_ids, added_ids, notes, config, as_released=as_released)
 
 
 def load_scorer_chat(name_or_path: str, adapter: str | None = None, *, trust_remote_code: bool = False) -> Chat:
@@ -302,30 +330,23 @@ def _named_template(model: Model) -> str:
     return source
 
 
-def _with_args(form: Template | None, tokenizer: Any, args: dict[str, Any]) -> Template | None:
-    words = set(re.findall(r"\w+", form.source if form else "")) - {"messages", "tools", "add_generation_prompt"}
-    if unread := sorted(args.keys() - words):
-        raise InputError(f"model.template_args: the chat template takes no `{unread[0]}`. Check its spelling.")
-    return _compile(form.source, tokenizer, "model.template_args", args) if form and args else form
-
-
-def _compile(source: str, tokenizer: Any, name: str, args: dict[str, Any] | None = None) -> Template:
+def _compile(source: str, tokenizer: Any, name: str, **options: Any) -> Template:
     try:
-        return Template(source, tokenizer, args)
+        return Template(source, tokenizer, **options)
     except BadRow as error:
         raise InputError(f"{name}: {error}. Mend it, or choose another `model.chat_template`.") from None
 
 
-def _complete(source: str, tokenizer: Any, name: str, notes: list[str]) -> Template:
-    """Give a template the closing token and the BOS that it lacks."""
-    form = _compile(source, tokenizer, name)
-    if form.closing_token is None:
+def _complete(compile: Callable[[str], Template], source: str, tokenizer: Any, notes: list[str]) -> Template:
+    """Give a template the stop token and the BOS that it lacks."""
+    form = compile(source)
+    if not form.stop_tokens:
         notes.append(
             f"The template closes answers with no token of this vocabulary, so {tokenizer.eos_token} is added."
         )
-        form = _compile(CLOSE_WITH_EOS + form.source, tokenizer, name)
+        form = compile(CLOSE_WITH_EOS + form.source)
     if _added_special_ids(tokenizer)[0] == (tokenizer.bos_token_id,) and not form.probe.startswith(tokenizer.bos_token):
-        form = _compile(OPEN_WITH_BOS + form.source, tokenizer, name)
+        form = compile(OPEN_WITH_BOS + form.source)
     return form
 
 

@@ -25,13 +25,14 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "system": ("system", "systemprompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chattemplatekwargs",),
     "label": ("label", "ktotag"),
     "margin": ("margin",),
     "score_chosen": (),
     "score_rejected": (),
 }
 _KNOWN = {alias for aliases in ALIASES.values() for alias in aliases}
-OPTIONAL = ("input", "system", "history", "tools", "margin")
+OPTIONAL = ("input", "system", "history", "tools", "chat_template_kwargs", "margin")
 
 
 # What each kind of row needs, and the sets of columns that give it. The first set is the one that is suggested.
@@ -189,6 +190,7 @@ def _find_conversation(names: Sequence[str], column_map: ColumnMap, kind: Kind) 
         find("label")
     find("system")
     find("tools")
+    find("chat_template_kwargs")
 
 
 def _mapped(names: tuple[str, ...], mapping: Columns) -> ColumnMap:

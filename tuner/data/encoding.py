@@ -1,16 +1,21 @@
 """Turn rows into the token sequences of a stage."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 
+from tuner.data import answers, turns
 from tuner.data.chat import Chat
 from tuner.data.examples import Example, Tokens
-from tuner.data.rows import Message, Row, Unusable, is_trained, turn
+from tuner.data.rows import BadRow, Message, Row, Tools, Unusable, is_trained, reasoning_of, turn
 from tuner.data.templates import Rendered
 from tuner.data.truncation import Truncator
 from tuner.recipe.kinds import Kind
 from tuner.recipe.schema import Data
 
+STRIPPED = "the chat template leaves out an answer's reasoning"
+_PREFILLED = "have a prompt that ends in an assistant turn, which the model continues"
 _FORMATTED = (
     "are in a chat format already, and the chat template wraps them again. "
     "Remove the markers, or set `model.chat_template: none`"
@@ -28,6 +33,7 @@ class Draft:
     row: Row
     texts: list[Rendered]
     is_trimmed: bool = False
+    parts: list[Row] = field(default_factory=list)  # if the conversation is split, the row of each text
 
 
 @dataclass
@@ -42,13 +48,19 @@ class Overlong(Exception):
 
 
 class Encoder:
-    def __init__(self, chat: Chat, data: Data, kind: Kind) -> None:
-        self.chat, self.data, self.kind = chat.for_data(data.special_text), data, kind
+    def __init__(self, chat: Chat, data: Data, kind: Kind, tools: Tools = None) -> None:
+        """`tools` are added to those of every prompt that is sampled from."""
+        self.chat, self.data, self.kind, self.tools = chat.for_data(data.special_text), data, kind, tools or []
+        self.turns = "joined" if chat.as_released or kind.scores else data.turns
         self.truncator = Truncator(self.chat, data, kind, lambda row: self._encode(self._render(row)))
         self.overlong = 0  # rows that had to be cut, whether or not that worked
         self.folded: set[str] = set()  # the `Template.lacks` of the rows so far
 
     def draft(self, row: Row) -> Draft:
+        if self.chat.as_released:
+            row = replace(row, template_args={}, is_prefilled=False)
+        elif row.image_column:
+            raise BadRow(f"it has images in `{row.image_column}`, and only text can be trained on")
         row = self._as_prompt(row) if self.kind.samples else self._as_answered(row)
         trimmed = None if row.text is not None and self.data.overlong is None else self.truncator.trimmed(row)
         row, eos = trimmed or row, self.chat.tokenizer.eos_token
@@ -59,7 +71,13 @@ class Encoder:
             if self.data.system is not None and not (row.prompt and row.prompt[0]["role"] == "system"):
                 row = replace(row, prompt=[turn("system", self.data.system), *row.prompt])
             self.folded.update(self.chat.form.lacks(row.prompt + (row.answers or [[]])[0], row.tools))
-        return Draft(row, self._render(row), bool(trimmed))
+        if self.turns == "last" and row.answers:
+            row = self._with_last_only(row)
+        if self.turns != "separate" or self.kind.rows != "demonstrations":
+            with suppress(answers.Rewritten):
+                return Draft(row, self._render(row), bool(trimmed))
+        parts = self._split(row)
+        return Draft(row, [text for part in parts for text in self._render(part)], bool(trimmed), parts)
 
     def tokenize(self, drafts: list[Draft]) -> list[list[Tokens]]:
         sequences = iter(self._encode([text for draft in drafts for text in draft.texts]))
@@ -69,21 +87,44 @@ class Encoder:
         row, outcome = draft.row, Outcome(warnings=self._warnings(draft.row))
         if row.answers and not self.kind.scores and not self.chat.form:
             self._check_first_token(draft, sequences)
-        if row.answers and self._loses_answer_text(draft):
+        if row.answers and self.turns != "joined" and self._loses_reasoning(draft):
+            outcome.shortened.append(STRIPPED)
+        elif row.answers and self._loses_answer_text(draft):
             outcome.shortened.append("the chat template leaves out part of an answer")
-        if excess := self.truncator.excess(row, sequences):
+        pieces = [(part, [own]) for part, own in zip(draft.parts, sequences, strict=False)] or [(row, sequences)]
+        excesses = [self.truncator.excess(*piece) for piece in pieces]
+        if excess := next(filter(None, excesses), None):
             if self.data.overlong in ("drop", "error"):
                 raise Overlong(f"at least {excess}" if draft.is_trimmed else excess)
             if row.text is not None and self.data.overlong is None:
                 examples = [Example((chunk,), origin) for chunk in self.truncator.chunks(sequences[0])]
                 return Outcome(examples, ["split into pieces, nothing lost"], outcome.warnings)
             self.overlong += 1
-            row, sequences = self.truncator.shorten(row, sequences, outcome.shortened)
-        outcome.examples = self._examples(row, sequences, origin)
+        for (part, own), excess in zip(pieces, excesses, strict=True):
+            fitted = self.truncator.shorten(part, own, outcome.shortened) if excess else (part, own)
+            outcome.examples += self._examples(*fitted, origin)
+        outcome.shortened = list(dict.fromkeys(outcome.shortened))
         return outcome
+
+    def _with_last_only(self, row: Row) -> Row:
+        if self.kind.rows != "demonstrations":
+            return replace(row, answers=[turns.with_last_only(answer) for answer in row.answers])
+        return turns.last_part(row)
+
+    def _split(self, row: Row) -> list[Row]:
+        form = self.chat.with_args(row.template_args).form
+        if self.turns == "separate" or not form:
+            return turns.split(row, repeat(True))
+        trained = [is_trained(message) for message in row.turns if message["role"] == "assistant"]
+        return turns.split(row, answers.rewrites(form, row.turns, row.tools, trained))
 
     def _warnings(self, row: Row) -> list[str]:
         """Return the warnings about a row. Each completes the sentence "N of the rows ..."."""
+        unread = sorted(row.template_args.keys() - (self.chat.form.takes if self.chat.form else set()))
+        found = [f"set `{name}` in `chat_template_kwargs`, which the chat template does not take" for name in unread]
+        return self._markup_warnings(row) + found + [_PREFILLED] * row.is_prefilled
+
+    def _markup_warnings(self, row: Row) -> list[str]:
         form = self.chat.form if row.text is None else None
         if form and any(form.is_formatted(message["content"]) for message in row.turns):
             return [_FORMATTED]
@@ -95,6 +136,7 @@ class Encoder:
 
     def _as_prompt(self, row: Row) -> Row:
         prompt = row.prompt if row.text is None else [turn("user", row.text)]
+        prefill = prompt[-1:] if row.is_prefilled else []
         while prompt and prompt[-1]["role"] == "assistant":
             prompt = prompt[:-1]
         if not any(message["content"].strip() for message in prompt if message["role"] != "system"):
@@ -102,7 +144,9 @@ class Encoder:
         if words := self.data.prompt_words:
             start = re.match(rf"(\s*\S+){{0,{words}}}", prompt[-1]["content"])
             prompt = [*prompt[:-1], {**prompt[-1], "content": start.group() if start else ""}]
-        return Row(prompt, tools=row.tools, columns=row.columns)
+        names = [tool["function"].get("name") for tool in self.tools]
+        tools = [tool for tool in row.tools or [] if tool["function"].get("name") not in names] if names else row.tools
+        return replace(row, prompt=prompt + prefill, answers=[], text=None, tools=[*(tools or []), *self.tools] or None)
 
     def _as_answered(self, row: Row) -> Row:
         if row.text is not None:
@@ -129,21 +173,27 @@ class Encoder:
         return row
 
     def _render(self, row: Row) -> list[Rendered]:
+        chat = self.chat.with_args(row.template_args)
         if self.kind.samples:
-            return [Rendered(self.chat.render_prompt(row.prompt, row.tools), [])]
-        texts = []
-        for answer in row.answers:
-            trained = self._trained_turns(row, answer)
-            text = self.chat.render_answers(row.prompt + answer, row.tools, len(trained))
-            spans = [
-                span for span, message in zip(text.spans[::-1], trained[::-1], strict=False) if is_trained(message)
-            ]
-            texts.append(Rendered(text.text, spans[::-1]))
-        return texts
+            return [Rendered(chat.render_prompt(row.prompt, row.tools), [])]
+        try:
+            return [self._render_answer(chat, row, answer, self.turns != "joined") for answer in row.answers]
+        except answers.Rewritten:
+            if self.kind.rows == "demonstrations":
+                raise
+            return [self._render_answer(chat, row, answer, False) for answer in row.answers]  # a side is one sequence
+
+    def _render_answer(self, chat: Chat, row: Row, answer: list[Message], exact: bool) -> Rendered:
+        trained = [is_trained(message) for message in self._trained_turns(row, answer)]
+        text = chat.render_answers(row.prompt + answer, row.tools, trained, exact=exact)
+        if self.kind.scores and chat.form and not chat.form.closing_token:  # it reads no token of the next turn
+            whole = chat.form.render(chat.shielded(row.prompt + answer), chat.shielded(row.tools))
+            return Rendered(whole, [(start, min(end, len(whole))) for start, end in text.spans])
+        return text
 
     def _trained_turns(self, row: Row, answer: list[Message]) -> list[Message]:
-        turns = row.prompt + answer if self.kind.rows == "demonstrations" else answer
-        return [message for message in turns if message["role"] == "assistant"]
+        own = row.prompt + answer if self.kind.rows == "demonstrations" else answer
+        return [message for message in own if message["role"] == "assistant"]
 
     def _encode(self, texts: list[Rendered]) -> list[Tokens]:
         sequences = self.chat.encode(texts)
@@ -158,17 +208,24 @@ class Encoder:
 
     def _loses_answer_text(self, draft: Draft) -> bool:
         """Whether the template leaves out answer text, as those of reasoning models do with earlier reasoning."""
-        turns = (turn for answer in draft.row.answers for turn in self._trained_turns(draft.row, answer))
-        texts = (turn.get(key, "") for turn in turns if is_trained(turn) for key in ("content", "reasoning_content"))
+        own = (turn for answer in draft.row.answers for turn in self._trained_turns(draft.row, answer))
+        texts = (turn.get(key, "") for turn in own if is_trained(turn) for key in ("content", "reasoning_content"))
         given = sum(len(str(text).strip()) for text in texts)
         return given > sum(end - start for text in draft.texts for start, end in text.spans)
+
+    def _loses_reasoning(self, draft: Draft) -> bool:
+        answered = (one for answer in draft.row.answers for one in self._trained_turns(draft.row, answer))
+        given = [reasoning for one in answered if is_trained(one) and (reasoning := reasoning_of(one))]
+        trained = "".join(text.text[start:end] for text in draft.texts for start, end in text.spans) if given else ""
+        return any(reasoning not in trained for reasoning in self.chat.shielded(given))
 
     def _examples(self, row: Row, sequences: list[Tokens], origin: str) -> list[Example]:
         if self.kind.samples:
             prompt = row.prompt if self.chat.form else "".join(message["content"] for message in row.prompt)
             if not sequences[0].ids:
                 raise Unusable("no prompt")
-            return [Example(tuple(sequences), origin, prompt=prompt, columns=row.columns)]
+            example = Example(tuple(sequences), origin, prompt=prompt, columns=row.columns)
+            return [replace(example, tools=row.tools, template_args=row.template_args)]
         if not all(any(sequence.targets) for sequence in sequences):
             raise Unusable("nothing to train on")
         if len(sequences) == 2 and sequences[0].ids == sequences[1].ids:
@@ -186,6 +243,6 @@ def _through_last_target(sequence: Tokens) -> Tokens:
 
 def _through_last_answer(row: Row) -> Row:
     """Return the conversation, or a pair's chosen side, up to its last assistant turn."""
-    turns = row.prompt + (row.answers[0] if row.answers else [])
-    last = max((index for index, message in enumerate(turns) if message["role"] == "assistant"), default=None)
-    return replace(row, answers=[]) if last is None else replace(row, prompt=turns[:last], answers=[[turns[last]]])
+    own = row.prompt + (row.answers[0] if row.answers else [])
+    last = max((index for index, message in enumerate(own) if message["role"] == "assistant"), default=None)
+    return replace(row, answers=[]) if last is None else replace(row, prompt=own[:last], answers=[[own[last]]])

@@ -34,6 +34,8 @@ class Example:
     margin: float = 0.0  # reward: how far chosen should score above rejected
     prompt: str | list[dict[str, Any]] = ""  # RL: messages, or the bare text where there is no template
     columns: dict[str, Any] = field(default_factory=dict)  # RL: the row's other columns, for reward functions
+    tools: list[dict[str, Any]] | None = None  # RL: the tool schemas that the prompt lists
+    template_args: dict[str, Any] = field(default_factory=dict)  # RL: the row's own, on top of the model's
 
     @property
     def length(self) -> int:

@@ -1,8 +1,30 @@
-"""Write system turns and tool use into the text of ordinary turns, for templates that do not support them."""
+"""Bring turns to a form that a template reads. What it does not support goes into the text of ordinary turns."""
 
 import json
+from typing import Any, NamedTuple
 
 from tuner.data.rows import Message, Tools, turn
+
+
+class Spelling(NamedTuple):
+    """The ways in which templates differ on how a turn is to be given."""
+
+    content_parts: bool = False  # as a list of typed parts
+    json_arguments: bool = False  # a call's arguments as JSON text
+
+    def of(self, messages: list[Message]) -> list[Message]:
+        return [self._respelled(dict(message)) for message in messages] if any(self) else messages
+
+    def _respelled(self, message: Message) -> Message:
+        if self.content_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if self.json_arguments and "tool_calls" in message:
+            message["tool_calls"] = [call | {"function": _in_json(call["function"])} for call in message["tool_calls"]]
+        return message
+
+
+def _in_json(function: dict[str, Any]) -> dict[str, Any]:
+    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
 
 def uses_tool_turns(messages: list[Message]) -> bool:

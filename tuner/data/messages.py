@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from tuner.data.rows import BadRow, Message, Tools, is_trained, turn
+from tuner.data.rows import REASONING_KEYS, BadRow, Message, Tools, is_trained, turn
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -15,7 +15,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_KEPT_FIELDS = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
+_KEPT_FIELDS = ("name", "tool_call_id", *REASONING_KEYS)
 # How OpenAI, ms-swift, Axolotl, torchtune and others mask a turn, with the value that means "train on it".
 _LOSS_MASK_KEYS = dict.fromkeys(
     ("weight", "loss", "loss_scale", "loss_mask", "train", "training", "train_detail"), True
@@ -92,6 +92,13 @@ def as_tools(value: Any, column: str) -> Tools:
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow(f"`{column}` should be a list of tool descriptions")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def as_template_args(value: Any, column: str) -> dict[str, Any]:
+    value = parse_nested(value, column)
+    if not isinstance(value, dict):
+        raise BadRow(f'`{column}` should be a mapping, such as {{"enable_thinking": false}}')
+    return value
 
 
 def _as_turn(item: Any, where: str) -> Message:

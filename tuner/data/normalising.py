@@ -4,9 +4,9 @@ import math
 import re
 from typing import Any
 
-from tuner.data.columns import ALIASES, ColumnMap
-from tuner.data.messages import as_history, as_text, as_tools, as_turns, holds_turns, is_missing
-from tuner.data.rows import BadRow, Message, Row, turn
+from tuner.data.columns import ALIASES, ColumnMap, fold_name
+from tuner.data.messages import as_history, as_template_args, as_text, as_tools, as_turns, holds_turns, is_missing
+from tuner.data.rows import BadRow, Message, Row, is_prefill, turn
 from tuner.data.transcripts import is_transcript, split_pair, split_transcript
 from tuner.recipe.kinds import Kind
 
@@ -21,7 +21,9 @@ def normalise(values: dict[str, Any], column_map: ColumnMap, kind: Kind, *, verb
     """Read all that a kind of stage needs. `verbatim` keeps transcripts as they stand, for use without a template."""
     reader = _Reader(values, column_map, verbatim)
     row = reader.conversation(with_answers=not kind.samples)
+    row.image_column = next((name for name, value in values.items() if _holds_images(name, value)), None)
     if kind.samples:
+        row.is_prefilled = reader.is_prefilled
         consumed = {column_map[ours] for ours in _PROMPT_PARTS if ours in column_map}
         row.columns = {name: value for name, value in values.items() if name not in consumed}
         row.columns |= {ours: values[theirs] for ours, theirs in column_map.items() if ours not in ALIASES}
@@ -39,6 +41,7 @@ class _Reader:
         self.cells = {ours: values[theirs] for ours, theirs in column_map.items()}
         self.column_map = column_map
         self.verbatim = verbatim
+        self.is_prefilled = False
 
     def has(self, ours: str) -> bool:
         value = self.cells.get(ours)
@@ -74,6 +77,8 @@ class _Reader:
             row.prompt.insert(0, turn("system", self.text("system")))
         if self.has("tools"):
             row.tools = as_tools(self.cells["tools"], self.column_map["tools"])
+        if self.has(ours := "chat_template_kwargs"):
+            row.template_args = as_template_args(self.cells[ours], self.column_map[ours])
         if self.verbatim and (row.tools or any(message["role"] == "system" for message in row.prompt)):
             raise _needs_template("a system turn or tools")
         return row
@@ -99,7 +104,9 @@ class _Reader:
         value = self.cells["prompt"]
         history = self._turns("history") if self.has("history") and self.cells["history"] != "[]" else []
         if holds_turns(value):
-            return history + self._turns("prompt")
+            turns = self._turns("prompt")
+            self.is_prefilled = bool(turns) and is_prefill(turns[-1])
+            return history + turns
         text = self.text("prompt")
         if is_transcript(text) and text.rstrip().endswith("Assistant:"):
             *turns, opened = self._turns("prompt")
@@ -138,6 +145,10 @@ class _Reader:
             turns = self._turns(side)
             return bool(turns) and turns[0]["role"] != "assistant"
         return isinstance(value, str) and is_transcript(value)
+
+
+def _holds_images(column: str, value: Any) -> bool:
+    return fold_name(column) in ("image", "images") and not (is_missing(value) or value in ("", "[]", [], {}))
 
 
 def _needs_template(what: str) -> BadRow:

@@ -9,7 +9,9 @@ from pydantic import TypeAdapter
 from tuner.data.building import build
 from tuner.data.cache import cached
 from tuner.data.chat import Chat
+from tuner.data.messages import as_tools
 from tuner.data.report import Report
+from tuner.data.rows import Tools
 from tuner.data.sources import Reader, open_source
 from tuner.data.store import Examples
 from tuner.errors import InputError
@@ -24,21 +26,25 @@ class Prepared:
     report: Report
 
 
-def prepare(recipe: Recipe, chat: Chat, *, check: bool = True) -> Prepared:
+def prepare(recipe: Recipe, chat: Chat, *, check: bool = True, tools: Tools = None) -> Prepared:
     """Return the stage's examples, from the cache if nothing that matters has changed.
 
     Without `check`, data that is too long or has no usable rows is returned all the same; see `refusals`.
+    `tools` are schemas that every prompt lists, where the stage samples. They replace a row's own of the same name.
     """
     if recipe.data.system is not None and chat.form is None:
         raise InputError("data.system: there is no system turn with `model.chat_template: none`. Remove one of them.")
-    readers = _open_sources(recipe)
+    if tools and chat.form is None:
+        raise InputError("model.chat_template: `none` cannot list tools. Choose a template, such as `plain`.")
+    readers, tools = _open_sources(recipe), as_tools(tools or [], "tools")
     key = {
         "recipe": recipe.model_dump(mode="json", include={"seed": True, "data": True, "ppo": {"ptx_data"}}),
         "kind": [recipe.kind.name, recipe.kind.rows, recipe.kind.scores],
         "sources": {name: [reader.identity() for reader in group] for name, group in readers.items()},
         "chat": chat.identity(),
+        "tools": json.dumps(tools),  # as text, since the order of keys shows in the prompt
     }
-    prepared = cached(key, lambda folder: build(folder, recipe, chat, readers), _load)
+    prepared = cached(key, lambda folder: build(folder, recipe, chat, readers, tools), _load)
     if check and (problems := refusals(prepared.report)):
         raise InputError(*problems)
     return prepared

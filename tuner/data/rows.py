@@ -7,6 +7,8 @@ from typing import Any
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
 
 class BadRow(Exception):
     """A malformed row. It stops the run unless `data.bad_rows` is `skip`."""
@@ -39,6 +41,9 @@ class Row:
     label: bool | None = None
     margin: float = 0.0
     columns: dict[str, Any] = field(default_factory=dict)
+    template_args: dict[str, Any] = field(default_factory=dict)
+    is_prefilled: bool = False  # the prompt's last turn is the start of the answer
+    image_column: str | None = None
 
     @property
     def turns(self) -> list[Message]:
@@ -52,6 +57,23 @@ class Row:
 
 def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def reasoning_of(answer: Message) -> str:
+    """Return an answer's reasoning, from its own field or from the head of its text."""
+    inline = answer["content"].rpartition("</think>")[0].strip().removeprefix("<think>")
+    return str(next((answer[key] for key in REASONING_KEYS if answer.get(key)), inline)).strip()
+
+
+def without_reasoning(answer: Message) -> Message:
+    _, closer, content = answer["content"].rpartition("</think>")
+    kept = {key: value for key, value in answer.items() if key not in REASONING_KEYS}
+    return kept | {"content": content.lstrip() if closer else content}
+
+
+def is_prefill(last: Message) -> bool:
+    """Whether a prompt's last turn is an answer that has been begun."""
+    return last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
 
 
 def is_trained(answer: Message) -> bool:

@@ -41,6 +41,9 @@ def _format(scorer: Chat, policy: Chat, example: Example, response_ids: list[int
         head = example.sequences[0].ids if full else scorer.prompt_ids(messages)
         return _from_ids(scorer, messages, head, response_ids, limit)
     response = scorer.specials.shield(_response_text(policy, example, response_ids))
+    if messages[-1]["role"] == "assistant":  # a prefill is the start of the answer
+        response = scorer.shielded(messages[-1]["content"]) + response
+        prompt = messages = messages[:-1]
     if scorer.form:
         return _from_conversation(scorer, messages, response, limit)
     lead = prompt if isinstance(prompt, str) else "".join(f"{message['content']}\n\n" for message in prompt)

@@ -12,6 +12,7 @@ from typing import Any
 
 _SURROGATES, _PRIVATE = 0xD800, 0xF0000
 _SHIELDED = re.compile("[\ud800-\udbff]")
+_RESERVED = re.compile("[\ud800-\udfff\U000f0000-\U000fffff]")
 
 
 class SpecialText:
@@ -32,6 +33,10 @@ class SpecialText:
         if isinstance(value, list):
             return [self.shield(item) for item in value]
         return self._starts.sub(lambda match: self._shields[match[0]], value) if isinstance(value, str) else value
+
+    def shield_untrusted(self, value: Any) -> Any:
+        """Also replace the characters that shields and aliases are made of, which a program's output may hold."""
+        return self.shield(_RESERVED.sub("\ufffd", value) if isinstance(value, str) else value)
 
     @staticmethod
     def is_shielded(text: str) -> bool:

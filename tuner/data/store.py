@@ -36,7 +36,8 @@ class Stored(NamedTuple):
             for id, target in zip(sequence.ids, sequence.targets, strict=True)
         ]
         content = [[len(sequence.ids) for sequence in example.sequences], example.label, example.margin]
-        details = json.dumps([*content, example.origin, example.prompt, example.columns], default=str)
+        for_rl = [example.prompt, example.columns, example.tools, example.template_args]
+        details = json.dumps([*content, example.origin, *for_rl], default=str)
         columns = json.dumps([example.prompt, sorted(example.columns.items())], default=str)
         return cls(np.array(marked, _TOKEN).tobytes(), repr(content).encode(), details.encode(), columns.encode())
 
@@ -111,11 +112,11 @@ class Examples:
         return json.loads(self._details[self._detail_ends[item] : self._detail_ends[item + 1]].tobytes())
 
     def _written(self, item: int) -> Example:
-        sizes, label, margin, origin, prompt, columns = self._details_of(item)
+        sizes, label, margin, origin, *for_rl = self._details_of(item)
         marked = np.asarray(self._tokens[self._token_ends[item] : self._token_ends[item + 1]])
         parts = np.split(marked, np.cumsum(sizes[:-1], dtype=np.int64))
         sequences = tuple(Tokens((part % _TARGET).tolist(), (part >= _TARGET).tolist()) for part in parts)
-        return Example(sequences, origin, label, margin, prompt, columns)
+        return Example(sequences, origin, label, margin, *for_rl)
 
 
 def _map(path: Path, dtype: np.dtype[Any], size: int) -> NDArray[Any]:

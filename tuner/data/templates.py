@@ -1,9 +1,11 @@
-"""Render conversations with a chat template, and find the answers in the result."""
+"""Render conversations with a chat template, and find out what it supports and where its answers stop."""
 
+import copy
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +26,25 @@ CLOSE_WITH_EOS = """\
 {%- set messages = closed.turns -%}
 """
 
-WINDOW = 16  # answers that are looked for at a time
-
 Span = tuple[int, int]
 
-_MARK = "Zq7mark7qZ"
+MARK = "Zq7mark7qZ"
 _COMMON_MARKUP = re.compile(
     r"<\|(im_start|start_header_id|user|assistant)\|>|<start_of_turn>|\[/INST\]|### (Instruction|Response):"
 )
-_QUESTION, _ANSWER = turn("user", "Hello"), turn("assistant", "Hi")
+QUESTION, _ANSWER = turn("user", "Hello"), turn("assistant", "Hi")
 
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-_TOOL = {"type": "function", "function": {"name": f"{_MARK}0", "description": "x", "parameters": _PARAMETERS}}
-_CALL = {"id": "123456789", "type": "function", "function": {"name": f"{_MARK}0", "arguments": {"x": f"{_MARK}1"}}}
-_RESULT = turn("tool", f"{_MARK}2") | {"name": "x", "tool_call_id": _CALL["id"]}
+TOOL = {"type": "function", "function": {"name": f"{MARK}0", "description": "x", "parameters": _PARAMETERS}}
+CALL = {"id": "123456789", "type": "function", "function": {"name": f"{MARK}0", "arguments": {"x": f"{MARK}1"}}}
+CALLING = turn("assistant", "") | {"tool_calls": [CALL]}
+_RESULT = turn("tool", f"{MARK}2") | {"name": "x", "tool_call_id": CALL["id"]}
 # A template supports a feature if it prints the marks of its probe: a conversation, its tools, and how many marks.
 _PROBES: dict[str, tuple[list[Message], Tools, int]] = {
-    "first system turn": ([turn("system", f"{_MARK}0"), _QUESTION, _ANSWER], None, 1),
-    "later system turn": ([_QUESTION, _ANSWER, turn("system", f"{_MARK}0"), _QUESTION, _ANSWER], None, 1),
-    "tool lists": ([_QUESTION, _ANSWER], [_TOOL], 1),
-    "tool calls": ([_QUESTION, turn("assistant", "") | {"tool_calls": [_CALL]}, _RESULT, _ANSWER], None, 3),
+    "first system turn": ([turn("system", f"{MARK}0"), QUESTION, _ANSWER], None, 1),
+    "later system turn": ([QUESTION, _ANSWER, turn("system", f"{MARK}0"), QUESTION, _ANSWER], None, 1),
+    "tool lists": ([QUESTION, _ANSWER], [TOOL], 1),
+    "tool calls": ([QUESTION, CALLING, _RESULT, _ANSWER], None, 3),
 }
 
 
@@ -56,45 +57,72 @@ class Rendered:
     raw: bool = False  # no template made it
 
 
-class Template:
-    """A Jinja chat template on one tokenizer. What it supports is found by rendering test conversations."""
+def shared_start(one: str, other: str) -> str:
+    return commonprefix([one, other])  # noqa: RUF071 - these are no paths
 
-    def __init__(self, source: str, tokenizer: Any, args: dict[str, Any] | None = None) -> None:
-        self.source, self.args = source, args or {}
+
+class Template:
+    """A Jinja chat template on one tokenizer. What it supports is found by rendering test conversations.
+
+    `stops` are the tokens that the model is known to stop at. For `as_released`, see `Chat`.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Any,
+        args: dict[str, Any] | None = None,
+        stops: Iterable[str] = (),
+        as_released: bool = False,
+    ) -> None:
+        self.source, self.args, self.as_released = source, args or {}, as_released
+        self.takes = set(re.findall(r"\w+", source)) - {"messages", "tools", "add_generation_prompt"}
         self._variables = dict(tokenizer.special_tokens_map) | self.args
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
-        self._marker = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+        self.marker = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
 
-        self.probe = self._apply([_QUESTION, turn("assistant", _MARK)])
-        if _MARK not in self.probe or _QUESTION["content"] not in self.probe:
+        self._spelling = folding.Spelling()
+        if not self._prints([QUESTION, turn("assistant", f"{MARK}0")], None, 1):
+            self._spelling = folding.Spelling(content_parts=True)
+        self.probe = self.apply([QUESTION, turn("assistant", MARK)])
+        if MARK not in self.probe or QUESTION["content"] not in self.probe:
             raise BadRow("the chat template does not print the turns of a conversation")
-        self._joint = self.probe.partition(_QUESTION["content"])[2].partition(_MARK)[0].strip()  # leads into an answer
-        self.tail = self.probe.rpartition(_MARK)[2]
-        closer = self._marker.search(self.tail)
-        self.closing_token = closer.group() if closer else None
-        self._trailer = self.tail[closer.end() :] if closer else self.tail
+        self._joint = self.probe.partition(QUESTION["content"])[2].partition(MARK)[0].strip()  # leads into an answer
+        self.tail = self.probe.rpartition(MARK)[2]
+        self._supported = self._find_supported()
+
+        exchange = ""
+        with suppress(BadRow):
+            exchange = self.apply([QUESTION, turn("assistant", MARK), QUESTION])
+        self.turn_markers: list[str] = self.marker.findall(exchange)  # the added tokens that frame a turn
+        self._find_stops(exchange.partition(MARK)[2], set() if as_released else set(stops))
+
+    def with_args(self, args: dict[str, Any]) -> "Template":
+        """Return this template with a row's own arguments on top of the model's."""
+        own = copy.copy(self)
+        own._variables = self._variables | {name: value for name, value in args.items() if name in self.takes}
+        return own
+
+    @property
+    def folds_calls(self) -> bool:
+        return "tool calls" not in self._supported
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """Return the whole conversation or, with `prompt`, the text that the next answer continues."""
-        return self._apply(*self._fold(messages, tools), prompt=prompt)
+        return self.apply(*self.fold(messages, tools), prompt=prompt)
 
-    def render_answers(self, messages: list[Message], tools: Tools, count: int) -> Rendered:
-        """Render a conversation, with a span over each of its last `count` answers and their closing tokens."""
-        messages, tools = self._fold(messages, tools)
-        text = self._apply(messages, tools)
-        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        spans: list[Span] = []
-        for first in range(max(len(answers) - count, 0), len(answers), WINDOW):
-            near = spans and self._spans_in_window(text, messages, tools, answers, first, spans[-1][1])
-            spans += near or self._spans(text, messages, tools, answers[first : first + WINDOW])
-        return Rendered(text, spans)
+    def render_prefill(self, messages: list[Message], tools: Tools = None) -> str:
+        """Return a conversation whose last turn is left open, to be continued."""
+        return self.apply(*self.fold(messages, tools), continue_final_message=True)
 
-    @cached_property
-    def turn_markers(self) -> list[str]:
-        """The added tokens that frame a turn."""
-        with suppress(BadRow):
-            return self._marker.findall(self._apply([_QUESTION, _ANSWER, _QUESTION]))
-        return []
+    def through_stop(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
+        """Render folded turns that end in an answer. Return the text through the token that stops it, and the rest."""
+        text = self.apply(messages, tools)
+        body = text.removesuffix(self._trailer)
+        if body.rstrip().endswith(self.stop_tokens):
+            return body.rstrip(), text[len(body.rstrip()) :]
+        ending = self._call_ending if "tool_calls" in messages[-1] else self._ending
+        return (body + ending, "") if ending and not self.as_released else (body, text[len(body) :])
 
     def is_formatted(self, content: str) -> bool:
         """Whether a turn's text has been through this template already, or through a common one."""
@@ -104,91 +132,81 @@ class Template:
         """Name the parts of a conversation that are written as ordinary text because the template would lose them."""
         parts = {
             "tool lists": tools and "tool lists" not in self._supported,
-            "tool calls": folding.uses_tool_turns(messages) and "tool calls" not in self._supported,
+            "tool calls": folding.uses_tool_turns(messages) and self.folds_calls,
             "system turns": self._loses_system(messages),
         }
         return [name for name, lacking in parts.items() if lacking]
 
-    def _fold(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+    def fold(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         if tools and "tool lists" not in self._supported:
             messages, tools = folding.fold_tool_list(messages, tools), None
-        if folding.uses_tool_turns(messages) and "tool calls" not in self._supported:
+        if folding.uses_tool_turns(messages) and self.folds_calls:
             messages = folding.fold_tool_turns(messages)
         if self._loses_system(messages):
             messages = folding.fold_system(messages, keep_first="first system turn" in self._supported)
         return messages, tools
 
-    def _loses_system(self, messages: list[Message]) -> bool:
-        places = (index for index, message in enumerate(messages) if message["role"] == "system")
-        return any(("later system turn" if index else "first system turn") not in self._supported for index in places)
-
-    def _spans(self, text: str, messages: list[Message], tools: Tools, answers: list[int]) -> list[Span]:
-        return [
-            self._span_by_prefix(text, messages, tools, index) or self._span_by_marking(text, messages, tools, index)
-            for index in answers
-        ]
-
-    def _spans_in_window(
-        self, text: str, messages: list[Message], tools: Tools, answers: list[int], first: int, position: int
-    ) -> list[Span] | None:
-        """Find some answers in an excerpt of the conversation, since each search renders all that is before it.
-
-        The excerpt has one more answer on either side. Its text must be the conversation's from `position` on.
-        """
-        own = answers[first - 1 : first + WINDOW]
-        end = answers[first + WINDOW] + 1 if first + WINDOW < len(answers) else len(messages)
-        excerpt = messages[: answers[0]] + messages[own[0] : end]
-        try:
-            part = self._apply(excerpt, tools)
-            (_, start), *spans = self._spans(part, excerpt, tools, [index - own[0] + answers[0] for index in own])
-        except BadRow:
-            return None
-        if not text.startswith(part[start : spans[-1][1]], position):
-            return None
-        return [(left - start + position, right - start + position) for left, right in spans]
-
-    def _span_by_prefix(self, text: str, messages: list[Message], tools: Tools, index: int) -> Span | None:
-        """Find an answer as the text that it adds to its prompt. None if later turns rewrite either of them."""
-        if index == 0:
-            return None
-        before = self._apply(messages[:index], tools, prompt=True)
-        through = text if index == len(messages) - 1 else self._apply(messages[: index + 1], tools)
-        through = through.removesuffix(self._trailer)
-        if text.startswith(through) and through.startswith(before) and len(through) > len(before):
-            return len(before), len(through)
-        return None
-
-    def _span_by_marking(self, text: str, messages: list[Message], tools: Tools, index: int) -> Span:
-        """Find an answer as the text that changes when a mark replaces it, for templates that rewrite turns."""
-        marked = self._apply([*messages[:index], turn("assistant", _MARK), *messages[index + 1 :]], tools)
-        before, mark, after = marked.partition(_MARK)
-        closer = self._marker.search(after)
-        if mark and closer and not after[: closer.start()].strip() and text.startswith(before) and text.endswith(after):
-            return len(before), len(text) - len(after) + closer.end()
-        raise BadRow(
-            f"the chat template rewrites turn {index + 1}, so its answer cannot be told from the rest. "
-            "Choose another `model.chat_template`"
-        )
-
-    def _apply(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+    def apply(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, **options: Any) -> str:
+        """Render turns that are folded already."""
         # This is what `apply_chat_template` calls; going to it directly spares its set-up for each row.
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        options = self._variables | options | {"chat_template": self.source, "add_generation_prompt": prompt}
         try:
-            texts, _ = render_jinja_template(
-                [messages], tools=tools, chat_template=self.source, add_generation_prompt=prompt, **self._variables
-            )
+            texts, _ = render_jinja_template([self._spelling.of(messages)], tools=tools, **options)
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"the chat template fails: {first_line(error)}") from None
         return texts[0]
 
-    @cached_property
-    def _supported(self) -> set[str]:
-        supported = set()
-        for feature, (messages, tools, marks) in _PROBES.items():
+    def _loses_system(self, messages: list[Message]) -> bool:
+        places = (index for index, message in enumerate(messages) if message["role"] == "system")
+        return any(("later system turn" if index else "first system turn") not in self._supported for index in places)
+
+    def _prints(self, messages: list[Message], tools: Tools, marks: int) -> bool:
+        with suppress(BadRow):
+            text = self.apply(messages, tools)
+            return all(f"{MARK}{number}" in text for number in range(marks))
+        return False
+
+    def _find_supported(self) -> set[str]:
+        supported = {feature for feature, probe in _PROBES.items() if self._prints(*probe)}
+        if CLOSE_WITH_EOS in self.source:  # an EOS added to a turn's text would come before its calls
+            return supported - {"tool calls"}
+        if "tool calls" in supported or self.as_released:
+            return supported
+        self._spelling = self._spelling._replace(json_arguments=True)  # if this fails too, calls are folded
+        return supported | {"tool calls"} if self._prints(*_PROBES["tool calls"]) else supported
+
+    def _find_stops(self, between: str, known: set[str]) -> None:
+        """Find what ends an answer and what ends a tool call. `between` follows an answer when a question does."""
+        closers, always = list(self.marker.finditer(self.tail)), len(shared_start(self.tail, between))
+        closer = next((one for one in [*(c for c in closers if c[0] in known and c.end() <= always), *closers]), None)
+        self.closing_token = closer[0] if closer else None
+        self._trailer = self.tail[closer.end() :] if closer else self.tail
+        # With no closing token, as in GLM's template, the model stops at the token that opens the next turn.
+        self._ending = self.closing_token or ("" if self.as_released else self._through_first_token(between))
+        self._call_ending = self._ending
+        if self._ending and not (self.folds_calls or self.as_released):
             with suppress(BadRow):
-                text = self._apply(messages, tools)
-                if all(f"{_MARK}{number}" in text for number in range(marks)):
-                    supported.add(feature)
-        # An EOS added to a turn's text would come before its calls.
-        return supported - {"tool calls"} if CLOSE_WITH_EOS in self.source else supported
+                self._call_ending = self._find_call_ending(known | {self._ending.strip()}) or self._ending
+        self.call_token = self._call_ending.strip()
+        self.stop_tokens = tuple(dict.fromkeys(filter(None, (self._ending.strip(), self.call_token))))
+
+    def _find_call_ending(self, known: set[str]) -> str:
+        call = self.apply([QUESTION, CALLING]).removesuffix(self._trailer).partition(f"{MARK}1")[2]
+        answered = self.apply([QUESTION, CALLING, _RESULT]).partition(f"{MARK}1")[2]
+        last = next((token for token in self.marker.findall(call)[-1:] if call.rstrip().endswith(token)), "")
+        following = self._through_first_token(answered.removeprefix(call)) if answered.startswith(call) else ""
+        if last in known:
+            return last
+        if following.strip() in known or not self.closing_token:
+            return following
+        with suppress(BadRow):  # a token that follows each of two calls does not end the turn
+            if self.apply([QUESTION, CALLING | {"tool_calls": [CALL, CALL]}]).partition(f"{MARK}1")[2].count(last) > 1:
+                return ""
+        return last
+
+    def _through_first_token(self, text: str) -> str:
+        """Return the added token that a text starts with, and any space before it."""
+        token = self.marker.match(text, len(text) - len(text.lstrip()))
+        return text[: token.end()] if token else ""

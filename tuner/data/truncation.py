@@ -78,10 +78,11 @@ class Truncator:
             size = next((i for i, m in enumerate(row.prompt) if m["role"] == "assistant" and is_trained(m)), size)
         if size == 0:
             return None
+        chat = self.chat.with_args(row.template_args)
         for limit in limits:
-            if prompt_length(self.chat, row.prompt[:size], row.tools) <= limit:
+            if prompt_length(chat, row.prompt[:size], row.tools) <= limit:
                 return None
-            if fitted := fit_prompt(self.chat, row.prompt[:size], row.tools, limit):
+            if fitted := fit_prompt(chat, row.prompt[:size], row.tools, limit):
                 return replace(row, prompt=fitted + row.prompt[size:])
         raise Unusable("too long: no room for the prompt's framing")
 
