@@ -6,12 +6,15 @@ import json
 import os
 import shutil
 import time
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tuner.data.pruning import in_use, prune
 from tuner.errors import InputError
 
 Loaded = TypeVar("Loaded")
@@ -24,20 +27,28 @@ def cache_root() -> Path:
     return Path(os.environ.get("TUNER_CACHE") or "~/.cache/tuner").expanduser()
 
 
-def cached(key: Any, build: Callable[[Path], object], load: Callable[[Path], Loaded]) -> Loaded:
-    """Return `load(folder)`, after `build(folder)` if the folder for `key` is missing or damaged."""
+def cached(key: Any, build: Callable[[Path], object], load: Callable[[Path], Loaded], *, maps: bool = False) -> Loaded:
+    """Return `load(folder)`, after `build(folder)` if the folder for `key` is missing or damaged.
+
+    With `maps`, the result goes on reading the folder, which is not pruned for as long as the result lives.
+    """
     root = cache_root() / "data"
     name = hashlib.sha256(json.dumps([_code_digest(), key], sort_keys=True).encode()).hexdigest()[:32]
     folder, draft = root / name, root / f"{name}.draft"
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        with (root / f"{name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                return load(folder)
-            except (OSError, ValueError, EOFError):
-                _rebuild(folder, draft, build)
-            return load(folder)
+        with ExitStack() as held:
+            held.enter_context(in_use(folder))
+            with (root / f"{name}.lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                try:
+                    loaded = load(folder)
+                except (OSError, ValueError, EOFError):
+                    prune(root.parent)
+                    _rebuild(folder, draft, build)
+                    loaded = load(folder)
+            if maps:
+                weakref.finalize(loaded, held.pop_all().close)
+            return loaded
     except OSError as error:
         raise InputError(
             f"Cannot write the data cache in {root}: {error}. Set TUNER_CACHE to another folder."

@@ -44,7 +44,7 @@ def prepare(recipe: Recipe, chat: Chat, *, check: bool = True, tools: Tools = No
         "chat": chat.identity(),
         "tools": json.dumps(tools),  # as text, since the order of keys shows in the prompt
     }
-    prepared = cached(key, lambda folder: build(folder, recipe, chat, readers, tools), _load)
+    prepared = cached(key, lambda folder: build(folder, recipe, chat, readers, tools), _load, maps=True)
     if check and (problems := refusals(prepared.report)):
         raise InputError(*problems)
     return prepared
