@@ -127,7 +127,7 @@ class _Conversation:
                 raise Rewritten
             return len(context), len(context) + len(text)
         for find in (self._by_prefix, self._by_marking):
-            with suppress(BadRow):
+            with suppress(*[] if self.form.as_released else [BadRow]):  # the template may refuse what these render
                 if span := find(index):
                     return span
         if not self.form.as_released and is_asked(self.messages, index):

@@ -240,8 +240,8 @@ def load_chat(model: Model, *, as_released: bool = False) -> Chat:
 
     form = None
     if source != "none":
-        options = {"stops": tokenizer.convert_ids_to_tokens(stops), "as_released": as_released}
-        compile = partial(_compile, tokenizer=tokenizer, name=model.chat_template or model.name_or_path, **options)
+        name, known = model.chat_template or model.name_or_path, tokenizer.convert_ids_to_tokens(stops)
+        compile = partial(_compile, tokenizer=tokenizer, name=name, stops=known, as_released=as_released)
         form = _complete(compile, source, tokenizer, notes)
         stops = tokenizer.convert_tokens_to_ids(list(form.stop_tokens)) + stops
     if unread := sorted(model.template_args.keys() - (form.takes if form else set())):

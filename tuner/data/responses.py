@@ -128,7 +128,7 @@ def _reasoning_format(chat: Chat) -> Format | None:
 def _calling_format(chat: Chat) -> Format | None:
     """Return the model's own format or, for a variant of a template, any of TRL's that reads its calls back."""
     if not chat.form or chat.form.folds_calls:
-        return chat.form and _FOLDED
+        return _FOLDED if chat.form else None
     from trl import chat_template_utils
 
     own = chat.tokenizer.response_template or _known(chat.form)
