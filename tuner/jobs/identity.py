@@ -52,12 +52,18 @@ def describe(written: Recipe, schedule: Schedule, data: Prepared, chat: Chat, pl
         "recipe": recipe.dump(),
         "inputs": inputs,
         "contents": contents,
+        "formats_as_released": chat.as_released,
         "code": user_code.digests(recipe.named_code()),
         "vocabulary": placement.sampled_vocabulary(len(chat.tokenizer)),
         "accumulation": written.train.gradient_accumulation_steps,
         "total_steps": schedule.total_steps,
         "warmups": {"warmup_steps": schedule.warmup_steps, "critic_warmup_steps": schedule.critic_warmup_steps},
     }
+
+
+def formats_as_released(earlier: dict[str, Any] | None) -> bool:
+    """Whether the run began before `data.turns`, and so keeps the tokens that its rows had then."""
+    return earlier is not None and earlier.get("formats_as_released", True)
 
 
 def with_earlier_batch(recipe: Recipe, earlier: dict[str, Any] | None) -> Recipe:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tuner import console
 from tuner.data.cache import cache_root
 from tuner.data.examples import Example, Tokens
+from tuner.data.pruning import in_use
 from tuner.distributed import world
 from tuner.models import stored
 from tuner.models.roles import Role
@@ -97,12 +98,13 @@ def _key(sequence: Tokens) -> int:
 
 
 def _read(path: Path) -> dict[int, float]:
-    tensors = load_file(path) if path.exists() else {"keys": torch.empty(0), "values": torch.empty(0)}
-    return dict(zip(tensors["keys"].tolist(), tensors["values"].tolist(), strict=True))
+    with in_use(path):
+        tensors = load_file(path) if path.exists() else {"keys": torch.empty(0), "values": torch.empty(0)}
+        return dict(zip(tensors["keys"].tolist(), tensors["values"].tolist(), strict=True))
 
 
 def _write(path: Path, known: dict[int, float]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.partial")
-    save_file({"keys": torch.tensor(list(known)), "values": torch.tensor(list(known.values()))}, draft)
-    draft.replace(path)
+    with in_use(path):
+        save_file({"keys": torch.tensor(list(known)), "values": torch.tensor(list(known.values()))}, draft)
+        draft.replace(path)
