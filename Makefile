@@ -7,10 +7,10 @@ VLLM := .venv/vllm
 INSTALLED := $(VENV)/.installed
 TORCH := $(shell grep '^torch==' requirements.lock)
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
-EXTRAS := dev,qlora,tensorboard,wandb,mlflow
+EXTRAS := dev,math,qlora,tensorboard,wandb,mlflow
 GPU_EXTRAS := ,liger
 
-.PHONY: quick test test-oldest test-nvme test-vllm pytest lint docs demo bench lock
+.PHONY: quick test test-oldest test-nvme test-vllm test-models pytest lint docs demo bench lock
 
 test: lint pytest
 
@@ -27,6 +27,10 @@ test-oldest:
 # Needs libaio, and compiles DeepSpeed's reader the first time.
 test-nvme: $(INSTALLED)
 	$(BIN)/pytest -m nvme
+
+# A tiny model of every decoder type in transformers. It writes the table of docs/models.md.
+test-models: $(INSTALLED)
+	$(BIN)/python -m tests.models.every_model
 
 # On a real vLLM for the CPU, which is built once.
 test-vllm: $(INSTALLED) $(VLLM)/.built

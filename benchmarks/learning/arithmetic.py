@@ -26,7 +26,11 @@ def demonstration(expression, question, calls):
     call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
     result = str(calculator(expression))
     using = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": result}]
-    turns = [{"role": "user", "content": question}, *using * calls, {"role": "assistant", "content": f"It is {result}."}]
+    turns = [
+        {"role": "user", "content": question},
+        *using * calls,
+        {"role": "assistant", "content": f"It is {result}."},
+    ]
     return {"messages": turns, "tools": [get_json_schema(calculator)]}
 
 

@@ -1,6 +1,6 @@
 """Run a recipe with several seeds, and print a held-out metric of its last stage, before and after.
 
-    python benchmarks/learning/seeds.py calculator eval_score
+python benchmarks/learning/seeds.py calculator eval_score
 """
 
 import argparse

@@ -18,12 +18,18 @@ def cases(kit, root):
     """Each name's stage, model and keys."""
     caller, tools = calling.write_model(root / "caller", [calling.call("add", a=1, b=2)]), calling.with_tools(root)
     scored = {"reward.functions": tools["reward.functions"]}
-    (root / "rare.py").write_text("def rare(completion_ids):\n    return [float(ids[0] % 3 == 0) for ids in completion_ids]")
+    (root / "rare.py").write_text(
+        "def rare(completion_ids):\n    return [float(ids[0] % 3 == 0) for ids in completion_ids]"
+    )
     dapo = {"group_size": 2, "resample": 3, "mask_truncated": True, "clip_range_high": 0.28, "update_epochs": 2}
     short = {"rollout": {"max_new_tokens": 6}, "data.eval": 0.3}
     teacher = {"teacher.model": tiny.write_model(root / "teacher", "qwen2", seed=4)}
     found = {
-        "dapo": ("grpo", kit.model, {"grpo": dapo, "reward.functions": f"{root}/rare.py:rare", "rollout.max_new_tokens": 20}),
+        "dapo": (
+            "grpo",
+            kit.model,
+            {"grpo": dapo, "reward.functions": f"{root}/rare.py:rare", "rollout.max_new_tokens": 20},
+        ),
         "grpo with a tool": ("grpo", caller, tools | {"grpo.group_size": 2}),
         "ppo with a tool": ("ppo", caller, tools),
         "distill from an adapter": ("distill", kit.model, short | {"teacher.model": kit.sft}),
@@ -32,7 +38,9 @@ def cases(kit, root):
     for name in MODELS:
         kind, family = name.split()
         if not (base := root / family).exists():
-            {"mxfp4": write_mxfp4, "fp8": write_fp8}.get(family, lambda at, own=family: every_model.write_model(at, own))(base)
+            {"mxfp4": write_mxfp4, "fp8": write_fp8}.get(
+                family, lambda at, own=family: every_model.write_model(at, own)
+            )(base)
         changes = {"train.max_steps": 2, "train.micro_batch_size": 2, "train.gradient_checkpointing": kind == "sft"}
         changes |= {"lora": None} if kind == "full" else {"lora.experts": family in ("gpt_oss", "qwen3_moe", "mixtral")}
         is_rl = kind in ("ppo", "split")
@@ -82,5 +90,10 @@ def test_a_wrapped_model_comes_out_whole_with_its_towers_as_they_were(runs, fami
     base, run = tiny.weights(runs / family), runs / f"full {family}" / "zero3"
     final = tiny.weights(run / "final")
     assert final.keys() == base.keys()
-    assert {key for key in base if final[key].equal(base[key])} == {key for key in base if "vis" in key or "modal" in key}
-    assert every_model.stock(run / "checkpoints/step-2").state_dict().keys() == every_model.stock(run / "final").state_dict().keys()
+    assert {key for key in base if final[key].equal(base[key])} == {
+        key for key in base if "vis" in key or "modal" in key
+    }
+    assert (
+        every_model.stock(run / "checkpoints/step-2").state_dict().keys()
+        == every_model.stock(run / "final").state_dict().keys()
+    )

@@ -30,7 +30,10 @@ def test_the_loss_is_the_reverse_kl_at_the_students_tokens(kit, tmp_path, monkey
     train(own := pipeline(kit, tmp_path / "run", name, changes))
     assert len(tiny.job_of(own).placement.backbones) == (1 if form == "adapter" else 2)
 
-    student, teacher = tiny.stock(kit.model, start), tiny.stock(kit.model, name) if form == "adapter" else tiny.stock(name)
+    student, teacher = (
+        tiny.stock(kit.model, start),
+        tiny.stock(kit.model, name) if form == "adapter" else tiny.stock(name),
+    )
     trained = [value.requires_grad_() for key, value in student.named_parameters() if "lora_" in key]
     kls = []
     for request, response in seen:
@@ -43,7 +46,9 @@ def test_the_loss_is_the_reverse_kl_at_the_students_tokens(kit, tmp_path, monkey
     loss = torch.cat(kls).mean()
     norm = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)]).norm().item()
     step = tiny.steps(tmp_path / "run")[0]
-    assert (step["loss"], step["teacher_kl"], step["grad_norm"]) == pytest.approx((loss.item(), loss.item(), norm), 1e-4)
+    assert (step["loss"], step["teacher_kl"], step["grad_norm"]) == pytest.approx(
+        (loss.item(), loss.item(), norm), 1e-4
+    )
 
 
 def test_a_teacher_needs_the_students_vocabulary(kit, tmp_path):

@@ -42,7 +42,10 @@ def noisy(completion_ids, **_):
 
 def by_row(prompts, completion_ids):
     """Only the rows of an odd number tell responses apart."""
-    return [score * (int(prompt[0]["content"].split()[0]) % 2) for prompt, score in zip(prompts, noisy(completion_ids), strict=True)]
+    return [
+        score * (int(prompt[0]["content"].split()[0]) % 2)
+        for prompt, score in zip(prompts, noisy(completion_ids), strict=True)
+    ]
 
 
 def constant(completions):
@@ -62,10 +65,16 @@ def run(kit, folder, grpo, changes=None, reward="noisy"):
 
 @pytest.mark.parametrize("average", ["token", "sequence", "constant"])
 def test_a_users_loss_is_averaged_as_asked(kit, tmp_path, average):
-    (step,), samples = run(kit, tmp_path, {"loss": f"{__name__}:position", "average": average}, {"rollout.max_new_tokens": 20})
+    (step,), samples = run(
+        kit, tmp_path, {"loss": f"{__name__}:position", "average": average}, {"rollout.max_new_tokens": 20}
+    )
     lengths = [sample["length"] for sample in samples]
     sums = [length * (length + 1) / 2 for length in lengths]
-    expected = {"token": sum(sums) / sum(lengths), "sequence": sum(n + 1 for n in lengths) / 16, "constant": sum(sums) / 160}
+    expected = {
+        "token": sum(sums) / sum(lengths),
+        "sequence": sum(n + 1 for n in lengths) / 16,
+        "constant": sum(sums) / 160,
+    }
     assert step["loss"] == pytest.approx(expected[average]) and len(set(lengths)) > 2
 
 
@@ -127,7 +136,9 @@ def test_two_updates_of_one_rollout_equal_trls(kit, tmp_path, monkeypatch, grpo,
     )
     trainer.train()
     for name in ("loss", "grad_norm"):
-        assert step[name] == pytest.approx(sum(row[name] for row in trainer.state.log_history[:2]) / 2, abs=1e-5, rel=1e-4)
+        assert step[name] == pytest.approx(
+            sum(row[name] for row in trainer.state.log_history[:2]) / 2, abs=1e-5, rel=1e-4
+        )
     torch.testing.assert_close(tiny.weights(tmp_path / "ours/final"), trainer.model.state_dict(), atol=5e-5, rtol=0)
     assert 0 < step["clip_fraction"] < 0.5
 

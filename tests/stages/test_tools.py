@@ -87,7 +87,9 @@ def played(monkeypatch):
 def run(kit, folder, calls, changes, stage="grpo"):
     base = calling.write_model(folder / "base", calls)
     usual = calling.with_tools(folder) | {"train.max_steps": 1, "train.global_batch_size": 24, "data.max_rows": 12}
-    usual |= {"train.micro_batch_size": 8} | ({"grpo.group_size": 4} if stage == "grpo" else {"rollout.prompts_per_step": 12})
+    usual |= {"train.micro_batch_size": 8} | (
+        {"grpo.group_size": 4} if stage == "grpo" else {"rollout.prompts_per_step": 12}
+    )
     train(tiny.pipeline(stage, folder / "run", base, kit.data, usual | changes))
     return base, tiny.steps(folder / "run")[0], tiny.samples(folder / "run")
 
@@ -123,7 +125,10 @@ def test_only_sampled_ids_are_trained_and_counted(kit, tmp_path, played, monkeyp
     scores = torch.tensor([sample["score"] for sample in samples]).view(-1, 4)
     advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)).flatten()
     count = sum(tokens.target_count for tokens in sequences)
-    (sum(-a * tiny.stock_log_probs(model, tokens).sum() for a, tokens in zip(advantages, sequences, strict=True)) / count).backward()
+    (
+        sum(-a * tiny.stock_log_probs(model, tokens).sum() for a, tokens in zip(advantages, sequences, strict=True))
+        / count
+    ).backward()
     norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm().item()
     assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
     assert metrics["response_length"] == pytest.approx(count / 24) and metrics["sampler_kl"] < 1e-9
@@ -133,7 +138,9 @@ def test_only_sampled_ids_are_trained_and_counted(kit, tmp_path, played, monkeyp
 def test_ppo_steps_over_sampled_tokens_alone(kit, tmp_path, played):
     """With a critic of 0 and lam 1, a token's return is the score, discounted by the sampled tokens after it."""
     ppo = {"gamma": 0.5, "lam": 1, "score_center": False}
-    critic = tiny.stock(scorer := tiny.write_model(tmp_path / "critic", "phi", num_labels=1, vocab_size=259), scorer=True)
+    critic = tiny.stock(
+        scorer := tiny.write_model(tmp_path / "critic", "phi", num_labels=1, vocab_size=259), scorer=True
+    )
     critic.score.weight.data.zero_()
     calling.write_model(scorer, [call("add", a=1, b=2)])  # for its tokenizer
     critic.save_pretrained(scorer)

@@ -11,9 +11,10 @@ from tuner.data.cache import cached
 from tuner.data.chat import Chat
 from tuner.data.messages import as_tools
 from tuner.data.report import Report
-from tuner.data.rows import Tools
+from tuner.data.responses import check_tool_calls
 from tuner.data.sources import Reader, open_source
 from tuner.data.store import Examples
+from tuner.data.tools import schemas
 from tuner.errors import InputError
 from tuner.recipe.schema import Recipe
 
@@ -26,17 +27,20 @@ class Prepared:
     report: Report
 
 
-def prepare(recipe: Recipe, chat: Chat, *, check: bool = True, tools: Tools = None) -> Prepared:
+def prepare(recipe: Recipe, chat: Chat, *, check: bool = True) -> Prepared:
     """Return the stage's examples, from the cache if nothing that matters has changed.
 
     Without `check`, data that is too long or has no usable rows is returned all the same; see `refusals`.
-    `tools` are schemas that every prompt lists, where the stage samples. They replace a row's own of the same name.
+    Every prompt lists the recipe's tools, which replace a row's own of the same name.
     """
     if recipe.data.system is not None and chat.form is None:
         raise InputError("data.system: there is no system turn with `model.chat_template: none`. Remove one of them.")
+    tools = schemas(recipe.rollout) if recipe.is_rl and recipe.rollout.has_tools else []
     if tools and chat.form is None:
         raise InputError("model.chat_template: `none` cannot list tools. Choose a template, such as `plain`.")
-    readers, tools = _open_sources(recipe), as_tools(tools or [], "tools")
+    if tools:
+        check_tool_calls(chat)
+    readers, tools = _open_sources(recipe), as_tools(tools, "tools")
     key = {
         "recipe": recipe.model_dump(mode="json", include={"seed": True, "data": True, "ppo": {"ptx_data"}}),
         "kind": [recipe.kind.name, recipe.kind.rows, recipe.kind.scores],

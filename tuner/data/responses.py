@@ -55,6 +55,10 @@ def read(chat: Chat, prompt_ids: list[int], response_ids: list[int], tools: Tool
     format = _calling_format(chat) if tools else _reasoning_format(chat)
     if format is None or not response_ids:
         return Parsed(as_text)
+    # Where decoding keeps the tags, as with Qwen3's <think>, TRL leaves them in the content for rewards that read them.
+    loses_nothing = chat.spell([id for id in response_ids if id not in chat.stop_ids]) == as_text["content"]
+    if loses_nothing and not (tools or chat.tokenizer.response_template):
+        return Parsed(as_text)
     try:
         message = _parsed(chat, format, prompt_ids, response_ids, tools)
     except _Malformed as error:

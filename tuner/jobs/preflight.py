@@ -3,9 +3,11 @@
 import importlib.util
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from tuner import console
+from tuner.data.tools import environment_class
 from tuner.distributed import host
 from tuner.distributed.nodes import Topology
 from tuner.errors import InputError
@@ -16,6 +18,7 @@ from tuner.objectives.evaluation import reported_ks
 from tuner.planning.choices import rollout_problems
 from tuner.planning.disk import checkpoint_bytes, result_bytes
 from tuner.recipe import checks
+from tuner.recipe.kinds import short_name
 from tuner.recipe.loading import Pipeline
 from tuner.recipe.schema import Recipe
 from tuner.rollout.vllm import checks as vllm_checks
@@ -37,7 +40,11 @@ def check_stage(pipeline: Pipeline, name: str, topology: Topology, awaited: list
             for folder in (spec.name, *(adapter.saved.name for adapter in spec.adapters.values() if adapter.saved)):
                 stored.check_whole(folder)
         problems = rollout_problems(job.setup)
-        problems += [*_option_problems(job), *_function_problems(job), *_machine_problems(job)]
+        problems += [
+            *_option_problems(job),
+            *_function_problems(job, "reward.model" in awaited),
+            *_machine_problems(job),
+        ]
         problems += vllm_checks.problems(
             job.setup, job.identity["vocabulary"], topology.external or not topology.node_rank
         )
@@ -75,6 +82,7 @@ def _option_problems(job: Job) -> list[str]:
     # Now with every default filled in. A stand-in has no reward while an earlier stage is yet to write it.
     problems = [str(problem) for problem in checks.problems(recipe) if problem.key not in ("reward", "teacher")]
     stage, functions = stage_class(recipe.stage), [function.short_name for function in recipe.reward.functions]
+    functions += [short_name(recipe.rollout.environment)] if recipe.rollout.environment else []
     shared = [*stage.metrics, *(f"score/{name}" for name in functions)]
     metrics = [*(f"eval_{name}" for name in shared), *shared, *stage.step_metrics]
     if recipe.kind.reads("grpo"):
@@ -102,9 +110,14 @@ def _machine_problems(job: Job) -> list[str]:
     return problems
 
 
-def _function_problems(job: Job) -> list[str]:
+def _function_problems(job: Job, awaits_reward: bool) -> list[str]:
     functions = load_functions(job.recipe.reward.functions)
-    first = job.data.train[0]
+    first, rollout = job.data.train[0], job.recipe.rollout
+    if rollout.environment:
+        first = replace(first, columns=first.columns | {"environments": None})
+        is_scored = functions or job.recipe.reward.model or not job.recipe.kind.reads("reward") or awaits_reward
+        if not (is_scored or hasattr(environment_class(rollout), "get_reward")):
+            return ["rollout.environment: it has no get_reward. Add one, or set reward.functions or reward.model."]
     return [
         f"reward.functions: {function.name} takes {', '.join(missing)}, a column that {first.origin} lacks."
         for function in functions

@@ -181,8 +181,6 @@ def _rollout(recipe: Recipe) -> Iterator[Problem]:
     rollout = recipe.rollout
     if rollout.tensor_parallel_size == 1 and rollout.mode != "vllm":
         yield Problem("rollout.tensor_parallel_size", "must be at least 2, not 1")
-    if rollout.has_tools and recipe.model.chat_template == "none":
-        yield Problem("model.chat_template", "tools need turns, which `none` lacks. Choose a template.")
     if rollout.min_new_tokens > rollout.max_new_tokens:
         yield Problem(
             "rollout.min_new_tokens",

@@ -21,7 +21,11 @@ def with_absolute_inputs(recipe: Recipe, folder: Path | None, written: Collectio
     recipe = recipe.model_copy(deep=True)
     for key, path, suffix in list(_inputs(recipe)):
         found = None if path in written else find(path, folder)
-        setattr(keys.get(recipe, key[:-1]), str(key[-1]), (found or expand_home(path)) + suffix)
+        owner, value = keys.get(recipe, key[:-1]), (found or expand_home(path)) + suffix
+        if isinstance(key[-1], int):
+            owner[key[-1]] = value
+        else:
+            setattr(owner, key[-1], value)
     return recipe
 
 
@@ -88,7 +92,9 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[Key, str, str]]:
     for key, sources in recipe.sources().items():
         yield from (((*keys.split(key), index, "path"), source.path, "") for index, source in enumerate(sources))
     functions = {("reward", "functions", index, "name"): one.name for index, one in enumerate(recipe.reward.functions)}
-    for place, name in [(("stage",), recipe.stage), *functions.items()]:
+    tools = {("rollout", "tools", index): name for index, name in enumerate(recipe.rollout.tools)}
+    others = {("grpo", "loss"): recipe.grpo.loss, ("rollout", "environment"): recipe.rollout.environment or ""}
+    for place, name in [(("stage",), recipe.stage), *functions.items(), *tools.items(), *others.items()]:
         file, _, attribute = name.rpartition(":")
         if file.endswith(".py"):
             yield place, file, f":{attribute}"

@@ -17,12 +17,13 @@ from tuner.data.examples import Example
 from tuner.data.rows import Message, turn
 from tuner.errors import InputError, StepError, Stopped
 from tuner.recipe.schema import RewardFunction
+from tuner.rollout.toolbox import Snapshot
 from tuner.stages.reward_imports import require_imports
 
 Scores = list[float | None]  # None: the function does not apply to that row
 
 _LARGEST = 3.4e38  # in fp32
-_PER_CALL = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+_PER_CALL = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments"}
 
 
 class FunctionRaised(StepError):
@@ -35,6 +36,7 @@ class Completion:
     ids: list[int]
     text: str
     messages: list[Message] | None = None  # the response in its parts, with any tool turns; by default, the text
+    environment: Snapshot | None = None
 
 
 @dataclass
@@ -213,6 +215,8 @@ def _arguments(
         ],
         "completion_ids": [list(one.ids) for one in completions],
     }
+    if snapshots := [one.environment for one in completions if one.environment]:
+        lists["environments"] = [snapshot.revived() for snapshot in snapshots]
     return {name: _Column(values, reading) for name, values in lists.items()} | {
         "trainer_state": SimpleNamespace(global_step=max(step - 1, 0)),
         "log_metric": lambda name, value: logged.update({str(name): float(value)}),

@@ -7,6 +7,8 @@ from tuner.data.examples import Tokens
 from tuner.data.scoring import scorer_ids
 from tuner.distributed import signals, world
 from tuner.models.config import context_length
+from tuner.recipe.kinds import short_name
+from tuner.rollout.episodes import Transcript
 from tuner.stages.reward_functions import Completion, Scores
 from tuner.stages.reward_process import Answer, RewardProcess
 from tuner.training.batching import Batcher
@@ -16,7 +18,7 @@ from tuner.training.stage import Metrics, Setting
 _TAKEN = re.compile(
     r"step|seconds|peak_memory_mib|rows|tokens|score(/.*)?|unscored|reward|kl|kl_coef|(approx|sampler)_kl|ratio|entropy"
     r"|(policy_|value_|ptx_)?loss|loss_scale|skipped|grad_norm|(critic_)?learning_rate|clip_fraction|equal_groups"
-    r"|explained_variance|response_length|stop_rate|correction_clipped|eval_.*"
+    r"|explained_variance|response_length|stop_rate|correction_clipped|resampled|turns|tool_errors|pass@.*|eval_.*"
 )
 
 
@@ -27,9 +29,24 @@ class Scorer:
         self._process = self._started() if self._reward.functions and world.is_leader() else None
         self.parts: dict[str, Scores] = {}  # of the last call: each function's own scores, and the model's as `model`
 
-    def __call__(self, completions: list[Completion], step: int) -> tuple[list[float | None], Metrics]:
-        """Return the scores, with None for a response that nothing scored, and each part's mean by name."""
-        parts: list[tuple[str, float, Scores]] = []
+    def of_transcripts(self, transcripts: list[Transcript], step: int) -> tuple[Scores, Metrics]:
+        decode = self._setting.chat.decode
+        completions = [
+            Completion(one.row, one.completion, decode(one.completion), one.messages, one.environment)
+            for one in transcripts
+        ]
+        rewards = [one.reward for one in transcripts]
+        name = short_name(self._setting.recipe.rollout.environment or "")
+        return self(completions, step, {name: rewards} if any(one is not None for one in rewards) else None)
+
+    def __call__(
+        self, completions: list[Completion], step: int, given: dict[str, Scores] | None = None
+    ) -> tuple[Scores, Metrics]:
+        """Return the scores, with None for a response that nothing scored, and each part's mean by name.
+
+        `given` are scores that count too, such as an environment's.
+        """
+        parts: list[tuple[str, float, Scores]] = [(name, 1.0, scores) for name, scores in (given or {}).items()]
         metrics: Metrics = {}
         if self._model:
             parts.append(("model", self._reward.weight, list(self._model_scores(completions))))
@@ -37,6 +54,7 @@ class Scorer:
             scores, logged = self._function_scores(completions, step)
             parts += [(spec.short_name, spec.weight, scores[spec.short_name]) for spec in self._reward.functions]
             metrics = {f"logged/{name}" if _TAKEN.fullmatch(name) else name: value for name, value in logged.items()}
+        if self._reward.functions or given:
             for name, _, values in parts:
                 if known := [value for value in values if value is not None]:
                     metrics[f"score/{name}"] = fmean(known)
