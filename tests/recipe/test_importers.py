@@ -78,6 +78,61 @@ def test_what_is_not_carried_over_is_listed_with_its_reason(convert):
     assert "hunter2" not in imported.text()
 
 
+def test_llamafactorys_newer_keys_are_mapped(convert):
+    keys = "use_rslora: true\nenable_liger_kernel: false\nmask_history: true\ntemplate: qwen3\nenable_thinking: false"
+    recipe = loaded(convert(FACTORY + keys))
+    assert (recipe.lora.rslora, recipe.model.liger, recipe.data.turns) == (True, False, "last")
+    assert recipe.model.template_args == {"enable_thinking": False}
+
+
+def test_llamafactorys_pre_training_loses_no_text(convert):
+    assert loaded(convert(FACTORY + "stage: pt")).data.overlong is None
+    assert loaded(convert(FACTORY + "stage: pt\npacking: false")).data.overlong == "truncate"
+
+
+def test_transformers_schedules_and_intervals_are_read_as_it_reads_them(convert, write):
+    keys = "lr_scheduler_type: cosine_with_min_lr\nlr_scheduler_kwargs: {min_lr: 1.0e-5}\n"
+    train = loaded(convert(FACTORY + keys + "val_size: 0.1\neval_strategy: steps\nlogging_steps: 7")).train
+    assert (train.min_lr_ratio, train.eval_steps) == (0.2, 7)
+    write("ds.json", '{"scheduler": {"type": "WarmupDecayLR"}}')
+    assert loaded(convert(FACTORY + "lr_scheduler_type: cosine\ndeepspeed: ds.json")).train.lr_scheduler == "linear"
+
+
+@pytest.mark.parametrize(
+    ("keys", "difference"),
+    [
+        ("stage: dpo\npref_ftx: 0.1", "pref_ftx adds is a mean over tokens"),
+        ("stage: kto\npref_ftx: 0.1", "trains without pref_ftx"),
+        ("stage: ppo", "LLaMA-Factory takes them at 1"),
+        ("template: qwen", "takes the place of qwen"),
+        ("optim: adafactor", "not adafactor"),
+        ("ignore_pad_token_for_loss: false", "as if ignore_pad_token_for_loss were True"),
+        ("seed: 1", "input follows its instruction after a blank line"),
+    ],
+)
+def test_what_llamafactory_trains_otherwise_is_a_difference(convert, keys, difference):
+    assert difference in "\n".join(convert(FACTORY + keys).differences)
+
+
+def test_keys_that_deepspeed_ignores_or_has_removed_are_left_out(convert, refusal):
+    zero = {"stage": 3, "mics_shard_size": 8, "offload_optimizer": {"device": "cpu", "pipeline": True}}
+    config = {"zero_optimization": zero, "gradient_cliping": 1, "bf16": {"enabled": True, "loss_scale": 0}}
+    config |= {
+        "sparse_gradients": True,
+        "curriculum_learning": {"enabled": True},
+        "optimizer": {"type": "Adam", "a": 1},
+    }
+    imported = convert(json.dumps(config), *FILLED)
+    assert loaded(imported).deepspeed.model_dump(exclude_defaults=True) == {"zero_stage": 3, "offload_optimizer": "cpu"}
+    assert {line.partition(":")[0] for line in imported.left_out} == {
+        *("zero_optimization.mics_shard_size", "zero_optimization.offload_optimizer.pipeline", "gradient_cliping"),
+        *("bf16.loss_scale", "sparse_gradients", "curriculum_learning", "optimizer.a"),
+    }
+    assert ["curriculum_learning" in line for line in imported.differences] == [True]
+    assert "Did you mean `stage`?" in refusal(convert, '{"zero_optimization": {"stge": 3}}')
+    assert "cannot train with" in refusal(convert, '{"zero_optimization": {}, "hybrid_engine": {"enabled": true}}')
+
+
 def test_an_old_command_line_with_its_launcher(convert, write):
     write("zero3.yaml", "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: {zero_stage: 3}")
     recipe = loaded(

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +10,9 @@ from tuner import console
 from tuner.cli.options import OutputFile, Overrides, Overwrite
 from tuner.cli.output import emit
 from tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from tuner.recipe.schema import Source
 
 
 def validate(
@@ -64,20 +67,40 @@ def import_(
     overrides: Overrides = None,
     output: OutputFile = None,
     overwrite: Overwrite = False,
+    tool: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Whose config it is, if its keys do not say: llamafactory, axolotl, trl, or a trainer as in trl-dpo.",
+        ),
+    ] = None,
 ) -> None:
     """Turn another tool's config into a recipe.
 
-    It reads a LLaMA-Factory YAML or command line, a DeepSpeed-Chat step 3 command line, an accelerate YAML or a
-    DeepSpeed JSON. The recipe's opening comment lists each key that was left out, and why.
+    It reads a TRL, Axolotl or LLaMA-Factory YAML or command line, a DeepSpeed-Chat step 3 command line, an accelerate
+    YAML or a DeepSpeed JSON. The recipe's opening comment lists where training will differ, and each key that was left
+    out.
     """
     from tuner.recipe.importers import import_config
 
-    imported = import_config(file, overrides or [])
+    template_file = output.with_name(f"{output.stem}.template.jinja") if output and output.name else None
+    imported = import_config(file, overrides or [], tool=tool, read_row=first_row, template_file=template_file)
+    if template_file and imported.template:
+        emit(imported.template, template_file, overwrite)
     emit(imported.text(), output, overwrite)
     for heading, lines in imported.remarks().items():
         console.say(f"{heading}:", style="bold")
         for line in lines:
             console.say(f"  {line}")
+
+
+def first_row(source: "Source") -> dict[str, Any]:
+    from tuner.data.sources import open_source
+
+    try:
+        return next((record.values for record in open_source(source, {}).records()), {})
+    except InputError:  # `tuner data` and `train` say what is wrong with it
+        return {}
 
 
 def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to print.")] = None) -> None:

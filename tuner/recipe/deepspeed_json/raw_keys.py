@@ -32,15 +32,24 @@ OWNED = {
     "zero_optimization.cpu_offload_param": "deepspeed.offload_param",
 }
 
-# Features that bring a loop, an optimizer or a layout of their own, or that DeepSpeed has removed.
-UNSUPPORTED = """
-    autotuning compile compression_training curriculum_learning data_efficiency eigenvalue elasticity expert_parallel
-    gradient_allreduce_op graph_harvesting hybrid_engine nebula pipeline progressive_layer_drop quantize_training
-    sequence_parallel_size sparse_attention sparse_gradients tensor_parallel weight_quantization
-    zero_optimization.mics_shard_size zero_optimization.mics_hierarchical_params_gather zero_optimization.reflow
-    zero_optimization.zenflow zero_optimization.zeropp_loco_param zero_optimization.compute_grad_norm
-    zero_optimization.offload_optimizer.super_offload
+# Keys that DeepSpeed has removed. The first features changed what was trained, and the others only how.
+REMOVED_METHODS = """
+    compression_training curriculum_learning eigenvalue progressive_layer_drop quantize_training sparse_attention
 """.split()  # noqa: SIM905
+_REMOVED_OTHERS = """
+    amp elasticity graph_harvesting nebula sparse_gradients zero_optimization.mics_shard_size
+    zero_optimization.mics_hierarchical_params_gather zero_optimization.zeropp_loco_param
+    zero_optimization.offload_optimizer.pipeline
+""".split()  # noqa: SIM905
+REMOVED = REMOVED_METHODS + _REMOVED_OTHERS
+
+# Features that bring a loop, an optimizer or a layout of their own.
+_OWN_LOOP = """
+    autotuning compile data_efficiency expert_parallel gradient_allreduce_op hybrid_engine pipeline
+    sequence_parallel_size tensor_parallel weight_quantization zero_optimization.reflow zero_optimization.zenflow
+    zero_optimization.compute_grad_norm zero_optimization.offload_optimizer.super_offload
+""".split()  # noqa: SIM905
+UNSUPPORTED = REMOVED + _OWN_LOOP
 
 # The other keys of each block that is checked. A test compares the inner blocks with DeepSpeed's own classes.
 PASSED = {
@@ -96,7 +105,18 @@ def raw_problems(block: dict[str, Any], prefix: Key = ()) -> Iterator[Problem]:
             yield Problem(key, "is `auto` already when it is left out. Remove it.")
 
 
+def ignored_keys(config: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    """Yield the keys that DeepSpeed passes over, or once did, with a hint. In `zero_optimization` it refuses them."""
+    blocks = {name: PASSED[name] for name in ("", "bf16", "fp16", "data_types")}
+    for block, known in (blocks | {"optimizer": "type params legacy_fusion", "scheduler": "type params"}).items():
+        values = config.get(block) if block else config
+        for name in list(values) if isinstance(values, dict) else []:
+            key = (block, name) if block else (name,)
+            if name not in known.split() and ("." in name or keys.join(key) not in (*OWNED, *UNSUPPORTED)):
+                yield key, _unknown(name, block)
+
+
 def _unknown(name: str, block: str) -> str:
     owned = [key.rpartition(".")[2] for key in OWNED if key.rpartition(".")[0] == block]
-    close = get_close_matches(name, PASSED[block].split() + owned, 1)
+    close = get_close_matches(name, PASSED.get(block, "").split() + owned, 1)
     return "is not a DeepSpeed key." + (f" Did you mean `{close[0]}`?" if close else "")

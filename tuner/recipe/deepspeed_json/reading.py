@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from tuner.errors import InputError
 from tuner.recipe import keys
-from tuner.recipe.deepspeed_json.raw_keys import OWNED, UNSUPPORTED, raw_problems
+from tuner.recipe.deepspeed_json.raw_keys import (
+    OWNED,
+    REMOVED,
+    REMOVED_METHODS,
+    UNSUPPORTED,
+    ignored_keys,
+    raw_problems,
+)
 from tuner.recipe.keys import ABSENT
 from tuner.recipe.validation import value_problem
 from tuner.recipe.yaml_text import Document, read_json
@@ -48,10 +55,12 @@ class UserConfig:
     ruled_out: dict[str, str] = field(default_factory=dict)  # each dtype that is switched off, with its origin
     automatic: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
 
-def read_user_config(path: Path) -> UserConfig:
-    return _Reader(read_json(path)).read()
+def read_user_config(path: Path, importing: bool = False) -> UserConfig:
+    """`importing`: list the keys that DeepSpeed ignores or has removed, in place of refusing them."""
+    return _Reader(read_json(path)).read(importing)
 
 
 def cpu_offload(stage: int) -> dict[str, str]:
@@ -68,8 +77,12 @@ class _Reader:
         self.problems = list(document.problems)
         self.config = UserConfig(passed=self.rest)
 
-    def read(self) -> UserConfig:
+    def read(self, importing: bool) -> UserConfig:
         self._drop_idle_keys()
+        if "bfloat16" in self.rest:
+            self.rest["bf16"] = self.rest.pop("bfloat16")
+        if importing:
+            self._leave_dead_keys()
         if isinstance(self.rest.get("zero_optimization"), bool):
             self.rest["zero_optimization"] = {"stage": int(self.rest["zero_optimization"])}
         for theirs in (*_BATCH, "gradient_clipping", "zero_optimization.stage"):
@@ -93,14 +106,22 @@ class _Reader:
                 self.config.automatic.append(keys.join(key))
             if value in ("auto", None) or str(key[-1]).startswith(("_", "//")):
                 keys.remove(self.rest, key)
-        for dotted in (*UNSUPPORTED, "amp", "torch_autocast"):
+        for dotted in (*UNSUPPORTED, "torch_autocast"):
             value = keys.get(self.rest, keys.split(dotted))
             if value in (False, {}) or keys.get(value, ("enabled",)) is False:
                 self._take(dotted)
 
+    def _leave_dead_keys(self) -> None:
+        for dotted in REMOVED:
+            if self._take(dotted) is not ABSENT:
+                self.config.left_out.append(f"{dotted}: DeepSpeed has removed it")
+                if dotted in REMOVED_METHODS:
+                    self._note(dotted, "the recipe trains without it, so its result will differ")
+        for key, hint in ignored_keys(self.rest):
+            keys.remove(self.rest, key)
+            self.config.left_out.append(f"{keys.join(key)}: {hint}")
+
     def _precision(self) -> None:
-        if "bfloat16" in self.rest:
-            self.rest["bf16"] = self.rest.pop("bfloat16")
         for dtype in ("bf16", "fp16"):
             key = f"{dtype}.enabled"
             enabled = self._take(key)

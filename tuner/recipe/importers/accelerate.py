@@ -1,7 +1,8 @@
 """An accelerate config: ranks, nodes, precision and the DeepSpeed plugin."""
 
 from tuner.recipe.deepspeed_json.reading import OFFLOAD_STAGES
-from tuner.recipe.importers.draft import Draft, Foreign
+from tuner.recipe.importers.draft import Draft
+from tuner.recipe.importers.foreign import Foreign
 from tuner.recipe.yaml_text import scalar
 
 _DTYPES = {"no": "fp32", "false": "fp32", "bf16": "bf16", "fp16": "fp16"}

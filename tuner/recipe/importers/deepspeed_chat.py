@@ -3,8 +3,9 @@
 import re
 
 from tuner.recipe.deepspeed_json.reading import cpu_offload
-from tuner.recipe.importers.draft import Draft, Foreign
-from tuner.recipe.importers.schedule import carry_schedule
+from tuner.recipe.importers.draft import Draft
+from tuner.recipe.importers.foreign import Foreign
+from tuner.recipe.importers.training_arguments import carry_schedule
 from tuner.recipe.validation import FILL_IN
 
 _OLD_NAMES = {
@@ -30,7 +31,6 @@ _LEFT_OUT = {
     "data_output_path preprocessing_num_workers": "tuner keeps its own cache",
     "actor_dropout critic_dropout disable_actor_dropout disable_critic_dropout": "dropout is always off in PPO",
     "compute_fp32_loss": "losses are always in fp32",
-    "critic_weight_decay": "the critic shares train.weight_decay",
     "print_answers print_answers_interval": "every response is in samples.jsonl",
     "tensorboard_path": "the logs go to the run folder",
     "add_eot_token": "the chat template closes answers with the model's own end token",
@@ -54,6 +54,7 @@ def convert(source: Foreign, draft: Draft) -> None:
     _lora(source, draft, lora_has_rate)
     _layout(source, draft)
     draft.differences.append("responses are sampled; DeepSpeed-Chat mostly decodes greedily, which is rollout.top_k: 1")
+    draft.differ("tuner whitens advantages and weighs the value loss by ppo.value_coef; DeepSpeed-Chat does neither")
     draft.leave_rest(source, _LEFT_OUT)
 
 
@@ -79,6 +80,9 @@ def _data(source: Foreign, draft: Draft) -> None:
     if source.values.get(name) and source.values.get(subset):
         draft.set("ppo.ptx_data", {"path": source.take(name), "subset": source.take(subset)}, source.origin(name))
         draft.carry(source, "unsup_coef", "ppo.ptx_coef", 27.8)
+        draft.differ(
+            "the loss on ppo.ptx_data joins the policy's update, where DeepSpeed-Chat gives it a step of its own"
+        )
     draft.leave(source, [name, subset, "unsup_coef"], "needs a dataset and its config")
 
 
@@ -103,6 +107,9 @@ def _training(source: Foreign, draft: Draft) -> None:
     carry_schedule(source, draft, "cosine", warmup and max(round(warmup / updates), 1))
     draft.carry(source, "num_train_epochs", "train.epochs")
     draft.carry(source, "actor_weight_decay", "train.weight_decay")
+    if source.values.get("critic_weight_decay", 0) != (draft.get("train.weight_decay") or 0):
+        draft.differ("the critic decays by the actor's train.weight_decay, not by critic_weight_decay")
+    draft.leave(source, "critic_weight_decay", "the critic shares train.weight_decay")
     if source.flag("actor_gradient_checkpointing") | source.flag("critic_gradient_checkpointing"):
         draft.set("train.gradient_checkpointing", True)
     if source.flag("enable_ema"):

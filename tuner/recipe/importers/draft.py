@@ -1,81 +1,26 @@
-"""What the importers share: a foreign config that knows which keys were read, and the recipe being written from it."""
+"""The recipe that an import writes, with the remarks for its opening comment."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError
 from tuner.recipe import checks, keys, paths
 from tuner.recipe.deepspeed_json.reading import read_user_config
+from tuner.recipe.importers.foreign import Foreign
 from tuner.recipe.keys import ABSENT, Problem
 from tuner.recipe.kinds import SFT
 from tuner.recipe.overrides import apply_overrides
-from tuner.recipe.schema import Recipe
+from tuner.recipe.schema import Recipe, Source
 from tuner.recipe.validation import FILL_IN, validate, value_problem
 from tuner.recipe.yaml_text import Document, dump_yaml
 
 _REQUIRED: tuple[keys.Key, ...] = (("stage",), ("output_dir",), ("model", "name_or_path"), ("data", "train"))
 
-
-@dataclass
-class Foreign:
-    """Another tool's settings. Reading a key takes it out, so what remains at the end was not carried over."""
-
-    path: Path
-    values: dict[str, Any]
-    places: dict[str, str]
-
-    @classmethod
-    def of(cls, document: Document) -> "Foreign":
-        if document.problems:
-            raise InputError(*document.problems)
-        values = dict(document.data) if isinstance(document.data, dict) else {}
-        return cls(Path(document.name), values, {keys.join(key): place for key, place in document.places.items()})
-
-    def overridden_by(self, other: "Foreign") -> "Foreign":
-        return Foreign(self.path, self.values | other.values, self.places | other.places)
-
-    def rename(self, old_names: dict[str, str]) -> None:
-        for old, new in old_names.items():
-            if old in self.values and new not in self.values:
-                self.values[new] = self.values.pop(old)
-                self.places[new] = self.places[old]
-
-    def origin(self, name: str) -> str:
-        return f"{self.places.get(name, self.path)}: {name}"
-
-    def refusal(self, name: str, message: str) -> InputError:
-        return InputError(f"{self.origin(name)}: {message}")
-
-    def take(self, name: str, default: Any = None) -> Any:
-        value = self.values.pop(name, None)
-        return default if value is None else value
-
-    def flag(self, name: str, default: bool = False) -> bool:
-        value = str(self.take(name, default)).lower()
-        if value not in ("true", "yes", "1", "false", "no", "0"):
-            raise self.refusal(name, f"must be true or false, not {value!r}")
-        return value in ("true", "yes", "1")
-
-    def number(self, name: str, default: float) -> Any:
-        value = self.take(name, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e15:
-            hint = ". Give its shell variable a value." if value == FILL_IN else ""
-            raise self.refusal(name, f"must be a number, not {value!r}{hint}")
-        return value
-
-    def count(self, name: str, default: int, least: int = 1) -> int:
-        value = self.number(name, default)
-        if value < least or value != int(value):
-            raise self.refusal(name, f"must be a whole number from {least}, not {value}")
-        return int(value)
-
-    def names(self, name: str, default: str = "") -> list[str]:
-        """Read a list, or names with commas between them."""
-        value = self.take(name, default)
-        items = value if isinstance(value, list) else str(value).split(",")
-        return [text for item in items if (text := str(item).strip())]
+Row = dict[str, Any]
+RowReader = Callable[[Source], Row]  # gives the first row of a local source, or {} if it has none
 
 
 @dataclass
@@ -83,6 +28,10 @@ class Draft:
     """The recipe being written, as plain data, with the remarks for its opening comment."""
 
     path: Path
+    overrides: Sequence[str] = ()
+    read_row: RowReader | None = None
+    template_file: Path | None = None  # where a chat template that the source spells out is to be saved
+    template: str | None = None
     tool: str = ""
     data: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # of the keys that the source wrote, not its defaults
@@ -93,6 +42,17 @@ class Draft:
     def get(self, dotted: str) -> Any:
         value = keys.get(self.data, keys.split(dotted))
         return None if value is ABSENT else value
+
+    def overridden(self, dotted: str) -> Any:
+        """Return the value that the command line gives a key."""
+        document = Document(str(self.path), {})
+        apply_overrides(document, self.overrides)
+        value = keys.get(document.data, keys.split(dotted))
+        return None if value is ABSENT else value
+
+    def remove(self, dotted: str) -> None:
+        keys.remove(self.data, keys.split(dotted))
+        self.origins.pop(dotted, None)
 
     def set(self, dotted: str, value: Any, origin: str | None = None) -> None:
         """Write a key. A value with no `origin` is the source's default, which a value with one overrides."""
@@ -113,21 +73,56 @@ class Draft:
         elif default is not None:
             self.set(dotted, default)
 
-    def leave(self, source: Foreign, names: str | Iterable[str], reason: str) -> None:
-        listed = names.split() if isinstance(names, str) else list(names)
-        if present := [name for name in listed if source.values.pop(name, ABSENT) is not ABSENT]:
+    def set_template(self, source: Foreign, name: str) -> None:
+        """Carry a chat template that is given as a file's name, or spelt out."""
+        text = str(source.take(name))
+        if "{{" not in text and "{%" not in text:
+            self.set("model.chat_template", str(self.find(text, source.path) or text), source.origin(name))
+        elif self.template_file:
+            self.template = self.template or text
+            self.set("model.chat_template", str(self.template_file.absolute()), source.origin(name))
+        else:
+            self.set("model.chat_template", FILL_IN)
+            self.left_out.append(f"{source.spelling(name)}: a template needs a file, which importing with -o writes")
+
+    def differ(self, remark: str) -> None:
+        if remark not in self.differences:
+            self.differences.append(remark)
+
+    def leave(self, source: Foreign, names: str | Iterable[str], reason: str) -> list[str]:
+        """List keys that are not carried over, and return them. Text holds names or patterns, such as `hub_*`."""
+        if isinstance(names, str):
+            names = [name for pattern in names.split() for name in source.values if fnmatchcase(name, pattern)]
+        present = [source.spelling(name) for name in names if source.values.pop(name, ABSENT) is not ABSENT]
+        if present:
             self.left_out.append(f"{', '.join(present)}: {reason}")
+        return present
+
+    def lack(self, source: Foreign, names: Iterable[str]) -> None:
+        """List features that change training, if they are switched on."""
+        if lacking := self.leave(source, list(filter(source.values.get, names)), "tuner lacks this feature"):
+            self.differ(f"the recipe trains without {', '.join(lacking)}, so its result will differ")
+
+    def expect(self, source: Foreign, fixed: dict[str, Any]) -> None:
+        """List keys of which tuner can follow only one value, which `fixed` has."""
+        for name, value in fixed.items():
+            if source.values.get(name) not in (None, value):
+                self.differ(f"the recipe trains as if {source.spelling(name)} were {value}, not {source.values[name]}")
+                self.leave(source, [name], "tuner lacks this choice")
+        self.leave(source, fixed, "tuner trains so anyway")
 
     def leave_rest(self, source: Foreign, reasons: dict[str, str]) -> None:
-        """List every key that was not carried over. `reasons` has those that are known."""
+        """List every key that was not carried over. `reasons` has those that are known to leave training as it is."""
         for names, reason in reasons.items():
             self.leave(source, names, reason)
-        off = [name for name, value in source.values.items() if value is False or value in (None, [], {})]
-        self.leave(source, off, "switched off in the source")
-        self.leave(source, list(source.values), "tuner has no such setting")
+        self.leave(source, [name for name, value in source.values.items() if not value], "switched off in the source")
+        if unknown := self.leave(source, list(source.values), "tuner has no such setting"):
+            self.differ(f"the recipe trains without {', '.join(unknown)}, which may change its result")
 
     def ranks(self) -> int | None:
-        launch, problem = value_problem("launch", self.data.get("launch", {}))
+        launch, problem = value_problem(
+            "launch", keys.merged(self.data.get("launch", {}), self.overridden("launch") or {})
+        )
         return None if problem else launch.ranks
 
     def find(self, name: str, beside: Path | None = None) -> Path | None:
@@ -145,7 +140,10 @@ class Draft:
             self.differences.append(f"{name} was not found, so the recipe names it and reads it when it trains")
 
     def add_deepspeed_json(self, path: Path) -> None:
-        config = read_user_config(path)
+        config = read_user_config(path, importing=True)
+        if (scheduler := config.settings.get("train.lr_scheduler")) and "train.lr_scheduler" in self.origins:
+            name = self.origins.pop("train.lr_scheduler").rpartition(": ")[2]
+            self.left_out.append(f"{name}: DeepSpeed's own scheduler wins over it ({scheduler.origin})")
         for dotted, setting in config.settings.items():
             self.set(dotted, setting.value, None if setting.implied else setting.origin.rpartition(" is ")[0])
         if config.passed:
@@ -157,18 +155,19 @@ class Draft:
             self.left_out.append("gradient_accumulation_steps: follows from train_batch_size and the number of ranks")
         self.data.setdefault("deepspeed", {})
         self.differences += config.notes
+        self.left_out += config.left_out
         if config.automatic:
             self.left_out.append(f'{", ".join(config.automatic)}: "auto", which tuner works out from the recipe')
 
-    def finish(self, overrides: Sequence[str]) -> None:
+    def finish(self) -> None:
         """Drop what the source set to no effect, unless the overrides give it one. Then apply those, and check."""
-        _, recipe, _ = self._validated(overrides)
+        _, recipe, _ = self._validated()
         for key, message in checks.unused(recipe) if recipe else []:
             if self.get(key) is not None:
                 keys.remove(self.data, keys.split(key))
                 if key in self.origins:
                     self.left_out.append(f"{self.origins[key].rpartition(': ')[2]}: {key} {message}")
-        document, recipe, problems = self._validated(overrides)
+        document, recipe, problems = self._validated()
         clashes = checks.problems(recipe) if recipe else []
         if wrong := document.problems + [f"command line: {problem}" for problem in problems if problem not in clashes]:
             raise InputError(*wrong)
@@ -176,10 +175,10 @@ class Draft:
         relevant = ("deepspeed", "launch") if self.data["stage"] == FILL_IN else ""
         self.contradictions += (str(clash) for clash in clashes if clash.key.startswith(relevant))
 
-    def _validated(self, overrides: Sequence[str]) -> tuple[Document, Recipe | None, list[Problem]]:
+    def _validated(self) -> tuple[Document, Recipe | None, list[Problem]]:
         """Validate a copy with the overrides, taking a placeholder for each value that is still to be filled in."""
         document = Document(str(self.path), keys.merged(None, self.data))
-        apply_overrides(document, overrides)
+        apply_overrides(document, self.overrides)
         for key in _REQUIRED:
             if keys.get(document.data, key) in (None, ABSENT):
                 keys.put(document.data, key, FILL_IN)

@@ -1,7 +1,8 @@
 """The flags of torchrun, `deepspeed` and `accelerate launch`, and the environment, as `launch` keys."""
 
 from tuner.recipe.importers import accelerate
-from tuner.recipe.importers.draft import Draft, Foreign
+from tuner.recipe.importers.draft import Draft
+from tuner.recipe.importers.foreign import Foreign
 from tuner.recipe.importers.shell import Command
 from tuner.recipe.validation import FILL_IN
 from tuner.recipe.yaml_text import read_yaml

@@ -3,10 +3,10 @@
 import re
 
 from tuner.recipe.deepspeed_json.reading import cpu_offload
-from tuner.recipe.importers.draft import Draft, Foreign
+from tuner.recipe.importers import training_arguments
+from tuner.recipe.importers.draft import Draft
+from tuner.recipe.importers.foreign import Foreign
 from tuner.recipe.importers.llamafactory_data import carry_data
-from tuner.recipe.importers.schedule import carry_schedule
-from tuner.recipe.suggestions import NO_KEY
 from tuner.recipe.validation import FILL_IN
 
 _STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto", "ppo": "ppo"}
@@ -15,7 +15,6 @@ _OLD_NAMES = {
     "prompt_template": "template",
     "dev_ratio": "val_size",
     "max_target_length": "max_new_tokens",
-    "evaluation_strategy": "eval_strategy",
     "dpo_beta": "pref_beta",
     "dpo_loss": "pref_loss",
     "dpo_ftx": "pref_ftx",
@@ -25,46 +24,24 @@ _OLD_NAMES = {
     "sft_packing": "packing",
 }
 _TEMPLATES = {"default": "plain", "alpaca": "alpaca", "llama2": "llama2", "chatml": "chatml", "empty": "none"}
+_HAS_THINKING_SWITCH = re.compile(r"(qwen3|glm4_(moe|5v|7)|gemma4|mimo_v2)(?!.*nothink).*")
 _ATTENTION = {"auto": "auto", "sdpa": "sdpa", "disabled": "eager", "off": "eager", "false": "auto"}
 _ATTENTION |= {"fa2": "flash_attention_2", "true": "flash_attention_2", "fa3": "flash_attention_3"}
-_SAME_MEANING = {
-    "output_dir": ("output_dir", None),
-    "seed": ("seed", 42),
-    "learning_rate": ("train.learning_rate", 5e-5),
-    "weight_decay": ("train.weight_decay", None),
-    "adam_beta1": ("train.adam_beta1", None),
-    "adam_beta2": ("train.adam_beta2", None),
-    "adam_epsilon": ("train.adam_epsilon", None),
-    "max_grad_norm": ("train.max_grad_norm", None),
-    "per_device_train_batch_size": ("train.micro_batch_size", 8),
-    "gradient_accumulation_steps": ("train.gradient_accumulation_steps", 1),
-    "moe_aux_loss_coef": ("train.router_loss_coef", None),
-    "save_total_limit": ("train.keep_checkpoints", None),
-    "eval_on_start": ("train.eval_at_start", None),
-    "run_name": ("train.run_name", None),
-}
-_LORA_SHAPE = "lora_rank lora_alpha lora_target additional_target"
+_LORA_SHAPE = "lora_rank lora_alpha use_rslora lora_target additional_target"
 _LACKING = """
-    use_dora use_rslora pissa_init loraplus_lr_ratio use_llama_pro use_galore use_apollo use_badam use_adam_mini
-    use_muon use_dft_loss use_asft_loss use_eaft_loss neftune_noise_alpha shift_attn mixture_of_depths train_on_prompt
-    mask_history train_from_scratch ppo_whiten_rewards pref_bco_weight ld_alpha label_smoothing_factor fp8
-    early_stopping_steps interleave_probs ref_model_quantization_bit reward_model_quantization_bit
+    use_dora pissa_init loraplus_lr_ratio use_llama_pro use_galore use_apollo use_badam use_adam_mini use_muon
+    use_dft_loss use_asft_loss use_eaft_loss shift_attn mixture_of_depths train_on_prompt train_from_scratch
+    ppo_whiten_rewards pref_bco_weight ld_alpha fp8 early_stopping_steps interleave_probs ref_model_quantization_bit
+    reward_model_quantization_bit
 """
+_FIXED = {"ignore_pad_token_for_loss": True, "double_quantization": True, "quantization_type": "nf4", "num_beams": 1}
 _LEFT_OUT = {
-    **NO_KEY,
-    "do_eval": "a recipe evaluates whenever it has data.eval",
     "do_predict predict_with_generate": "use `tuner generate` on the finished run",
     "overwrite_cache cache_dir tokenized_path": "tuner keeps its own cache, and notices when data changes",
-    "preprocessing_num_workers preprocessing_batch_size dataloader_num_workers streaming buffer_size": (
-        "rows are tokenised once and memory-mapped"
-    ),
-    "logging_dir logging_strategy": "every step is logged, in the run folder",
+    "preprocessing_* streaming buffer_size": "rows are tokenised once and memory-mapped",
     "plot_loss": "`tuner report` draws the curves",
-    "save_only_model save_safetensors": "checkpoints can always resume; final/ holds only the model",
-    "per_device_eval_batch_size": "evaluation uses train.micro_batch_size",
-    "ddp_timeout": "a long timeout there waits for rank 0 to prepare data, which tuner does before it starts the ranks",
-    "ddp_find_unused_parameters local_rank": "tuner starts its own ranks",
-    "use_unsloth enable_liger_kernel upcast_layernorm": "tuner chooses its own kernels",
+    "use_unsloth* upcast_layernorm upcast_lmhead_output": "tuner chooses its own kernels",
+    "resize_vocab": "the embeddings always grow to hold added tokens",
     "hf_hub_token ms_hub_token om_hub_token swanlab_api_key": "a secret does not belong in a recipe; set HF_TOKEN",
 }
 
@@ -72,30 +49,28 @@ _LEFT_OUT = {
 def convert(source: Foreign, draft: Draft) -> None:
     draft.tool = "a LLaMA-Factory config"
     source.rename(_OLD_NAMES)
-    stage = str(source.take("stage", "sft"))
-    if stage not in _STAGES:
-        raise source.refusal("stage", f"tuner has no counterpart of {stage!r}. It imports {', '.join(_STAGES)}.")
+    stage = source.choice("stage", {name: name for name in _STAGES}, "sft")
     if "export_dir" in source.values:
         raise source.refusal("export_dir", "this config exports a model and trains none. Use `tuner export`.")
     draft.set("stage", _STAGES[stage])
-    for theirs, (ours, default) in _SAME_MEANING.items():
-        draft.carry(source, theirs, ours, default)
-    _model(source, draft, stage)
+    _model(source, draft)
     _lora(source, draft)
-    _training(source, draft)
-    _saving(source, draft)
+    checkpointing = source.flag("gradient_checkpointing") | (not source.flag("disable_gradient_checkpointing"))
+    training_arguments.carry(source, draft, {"gradient_checkpointing": checkpointing})
+    training_arguments.carry_router_loss(source, draft, "moe_aux_loss_coef")
     if stage in _OBJECTIVES:
         _OBJECTIVES[stage](source, draft)
         _reference(source, draft)
+    _template(source, draft, stage)
     carry_data(source, draft, stage)
-    _deepspeed(source, draft)
-    if lacking := [name for name in _LACKING.split() if source.values.get(name)]:
-        draft.leave(source, lacking, "tuner lacks this feature")
-        draft.differences.append(f"the recipe trains without {', '.join(lacking)}, so its result will differ")
-    draft.leave_rest(source, _LEFT_OUT)
+    _example_deepspeed(source, draft)
+    training_arguments.carry_layout(source, draft)
+    draft.lack(source, _LACKING.split())
+    draft.expect(source, _FIXED)
+    training_arguments.leave_rest(source, draft, _LEFT_OUT)
 
 
-def _model(source: Foreign, draft: Draft, stage: str) -> None:
+def _model(source: Foreign, draft: Draft) -> None:
     draft.carry(source, "model_name_or_path", "model.name_or_path")
     draft.carry(source, "model_revision", "model.revision")
     draft.carry(source, "trust_remote_code", "model.trust_remote_code")
@@ -111,19 +86,32 @@ def _model(source: Foreign, draft: Draft, stage: str) -> None:
         if rope not in ("linear", "yarn"):
             raise source.refusal("rope_scaling", f"tuner lacks {rope} rope scaling; it has linear and yarn")
         draft.set("model.rope_scaling.type", rope)
+        draft.differ("LLaMA-Factory rounds the rope factor up to a whole number; model.rope_scaling.factor sets it")
     if (kernel := source.take("flash_attn")) is not None:
         draft.set("model.attention", _ATTENTION.get(str(kernel).lower(), kernel), source.origin("flash_attn"))
     for theirs, ours in (("add_special_tokens", "special_tokens"), ("add_tokens", "added_tokens")):
         if tokens := source.names(theirs):
             draft.set(f"model.{ours}", tokens)
-    template = str(source.values.get("template"))
+    draft.carry(source, "enable_liger_kernel", "model.liger")
+
+
+def _template(source: Foreign, draft: Draft, stage: str) -> None:
     if stage == "pt":
-        draft.leave(source, "template", "pre-training reads the text as it is")
-    elif template in _TEMPLATES:
-        draft.set("model.chat_template", _TEMPLATES[source.take("template")])
-        draft.differences.append(f"template {template} becomes tuner's {_TEMPLATES[template]}; `tuner data` shows it")
-    else:
-        draft.leave(source, "template", f"the model's own chat template takes the place of {template}")
+        draft.leave(source, "template enable_thinking", "pre-training reads the text as it is")
+        return
+    template = source.take("template")
+    if ours := _TEMPLATES.get(str(template)):
+        draft.set("model.chat_template", ours)
+        draft.differ(f"template {template} becomes tuner's {ours}, whose markers may differ; `tuner data` shows them")
+    elif template:
+        draft.differ(
+            f"the model's own chat template takes the place of {template}. Its default system message and empty "
+            "think blocks may differ, and a model without one gets `plain`; `tuner data` shows the text"
+        )
+    if source.values.get("enable_thinking") is False and _HAS_THINKING_SWITCH.fullmatch(str(template)):
+        draft.set("model.template_args", {"enable_thinking": source.take("enable_thinking")})
+        draft.differ("thoughts in the rows are kept, where LLaMA-Factory removes them with enable_thinking false")
+    draft.expect(source, {"enable_thinking": True})
 
 
 def _lora(source: Foreign, draft: Draft) -> None:
@@ -150,46 +138,11 @@ def _lora(source: Foreign, draft: Draft) -> None:
         draft.set("lora.new_adapter", True)
     draft.carry(source, "lora_rank", "lora.r", 8)
     draft.carry(source, "lora_alpha", "lora.alpha")
+    draft.carry(source, "use_rslora", "lora.rslora")
     targets = source.names("lora_target", "all")
     draft.set("lora.target_modules", "all-linear" if targets == ["all"] else targets, source.origin("lora_target"))
     if whole := source.names("additional_target"):
         draft.set("lora.modules_to_save", whole)
-
-
-def _training(source: Foreign, draft: Draft) -> None:
-    if (steps := source.number("max_steps", -1)) > 0:
-        draft.set("train.max_steps", steps, source.origin("max_steps"))
-        draft.leave(source, "num_train_epochs", "max_steps wins over it")
-    else:
-        draft.carry(source, "num_train_epochs", "train.epochs", 3)
-    warmup = source.number("warmup_steps", 0) or source.number("warmup_ratio", 0)
-    draft.leave(source, "warmup_ratio", "warmup_steps wins over it")
-    carry_schedule(source, draft, "linear", warmup)
-    checkpointing = source.flag("gradient_checkpointing") | (not source.flag("disable_gradient_checkpointing"))
-    draft.set("train.gradient_checkpointing", checkpointing)
-    trackers = source.names("report_to", "none")
-    if known := [name for name in trackers if name in ("tensorboard", "wandb", "mlflow")]:
-        draft.set("train.report_to", known)
-    if others := [name for name in trackers if name not in (*known, "none")]:
-        draft.left_out.append(f"report_to {', '.join(others)}: tuner logs to tensorboard, wandb or mlflow")
-
-
-def _saving(source: Foreign, draft: Draft) -> None:
-    epochs = draft.get("train.epochs")
-    for kind, default in (("save", "steps"), ("eval", "no")):
-        strategy = source.take(f"{kind}_strategy", default)
-        if strategy == "steps":
-            draft.carry(source, f"{kind}_steps", f"train.{kind}_steps", 500)
-        elif strategy == "epoch" and isinstance(epochs, int | float) and epochs > 1:
-            draft.set(f"train.{kind}_steps", 1 / epochs)
-        elif strategy == "epoch":
-            draft.left_out.append(f"{kind}_strategy: tuner counts steps; the last step always saves and evaluates")
-        draft.leave(source, f"{kind}_steps", f"{kind}_strategy is not steps")
-    if source.flag("load_best_model_at_end"):
-        metric = str(source.take("metric_for_best_model", "loss")).removeprefix("eval_")
-        draft.set("train.keep_best", f"eval_{metric}", source.origin("load_best_model_at_end"))
-    if draft.get("train.save_steps") and not draft.get("train.keep_checkpoints"):
-        draft.differences.append("LLaMA-Factory keeps every checkpoint; tuner keeps the newest train.keep_checkpoints")
 
 
 def _dpo(source: Foreign, draft: Draft) -> None:
@@ -200,12 +153,20 @@ def _dpo(source: Foreign, draft: Draft) -> None:
     draft.carry(source, "pref_ftx", "dpo.sft_coef")
     draft.carry(source, "dpo_label_smoothing", "dpo.label_smoothing")
     draft.carry(source, "simpo_gamma", "dpo.simpo_gamma")
+    if draft.get("dpo.loss") == "orpo":
+        draft.differ(
+            "ORPO's SFT term covers the prompts too and is a mean over tokens, as in TRL. "
+            "LLaMA-Factory's covers only the chosen answers, and is a mean over rows"
+        )
+    if draft.get("dpo.sft_coef"):
+        draft.differ("the SFT loss that pref_ftx adds is a mean over tokens, where LLaMA-Factory's is one over rows")
 
 
 def _kto(source: Foreign, draft: Draft) -> None:
     draft.carry(source, "pref_beta", "kto.beta")
     draft.carry(source, "kto_chosen_weight", "kto.desirable_weight")
     draft.carry(source, "kto_rejected_weight", "kto.undesirable_weight")
+    draft.differ(training_arguments.KTO_KL)
 
 
 def _ppo(source: Foreign, draft: Draft) -> None:
@@ -233,6 +194,10 @@ def _ppo(source: Foreign, draft: Draft) -> None:
         draft.set("rollout.prompts_per_step", buffer * rows[0] * rows[1] * ranks if known else FILL_IN)
         draft.differences.append(f"rollout.prompts_per_step is {buffer} x the global batch, as ppo_buffer_size asks")
     draft.differences.append("the critic has weights of its own, where LLaMA-Factory puts a value head on the policy")
+    if draft.get("rollout.temperature") != 1:
+        draft.differ("log-probs are taken at rollout.temperature, where LLaMA-Factory takes them at 1")
+    if normalised:
+        draft.differ("scores are centred on the first rollout's mean, where LLaMA-Factory uses a running mean")
 
 
 _OBJECTIVES = {"dpo": _dpo, "kto": _kto, "ppo": _ppo}
@@ -247,13 +212,10 @@ def _reference(source: Foreign, draft: Draft) -> None:
         draft.differences.append("the reference includes model.adapter, where LLaMA-Factory uses the bare base")
 
 
-def _deepspeed(source: Foreign, draft: Draft) -> None:
-    name = str(source.take("deepspeed") or "")
-    example = re.search(r"\bds_z([023])(_offload)?_config\.json$", name)
-    if example and not draft.find(name, beside=source.path):
-        draft.set("deepspeed.zero_stage", int(example[1]), source.origin("deepspeed"))
-        for key, device in cpu_offload(int(example[1]) if example[2] else 0).items():
-            draft.set(f"deepspeed.{key}", device)
-        draft.differences.append(f"{name} was not found; the layout is that of LLaMA-Factory's file of that name")
-    elif name:
-        draft.add_deepspeed_file(name, source, "deepspeed")
+def _example_deepspeed(source: Foreign, draft: Draft) -> None:
+    example = re.search(r"\bds_z([023])(_offload)?_config\.json$", str(source.values.get("deepspeed")))
+    if example:
+        stage = int(example[1])
+        training_arguments.stand_in_layout(
+            source, draft, {"zero_stage": stage, **cpu_offload(stage if example[2] else 0)}
+        )

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tuner.recipe import paths
-from tuner.recipe.importers.draft import Draft, Foreign
+from tuner.recipe.importers.draft import Draft
+from tuner.recipe.importers.foreign import Foreign
+from tuner.recipe.importers.training_arguments import JOINED_TEXTS
 from tuner.recipe.validation import FILL_IN
 from tuner.recipe.yaml_text import read_json
 
@@ -23,8 +25,15 @@ def carry_data(source: Foreign, draft: Draft, stage: str) -> None:
     packing, neat = source.flag("packing", stage == "pt"), source.flag("neat_packing")
     if packing or neat:
         draft.set("data.packing", True, source.origin("packing"))
+    if packing and stage == "pt":
+        draft.remove("data.overlong")
+        draft.differ(JOINED_TEXTS)
+    else:
+        draft.differ("tuner shortens a long row from the start of its prompt, and LLaMA-Factory from the prompt's end")
     if packing and not neat:
-        draft.differences.append("packed rows never attend to each other, as with neat_packing")
+        draft.differ("packed rows never attend to each other, as with neat_packing")
+    if stage == "sft":
+        draft.set("data.turns", "last" if source.flag("mask_history") else "joined")
     if source.take("mix_strategy", "concat") != "concat":
         draft.differences.append("sources are mixed by shuffling them together; give them a `weight` for other shares")
 
@@ -123,4 +132,8 @@ def _columns(name: str, entry: Foreign, draft: Draft, stage: str) -> dict[str, A
         draft.differences.append(f"{name}: check with `tuner data` that the tags {', '.join(unusual)} are understood")
     if stage == "pt":
         return {"text": columns.get("prompt", "instruction")}
+    if entry.values.get("formatting", "alpaca") == "alpaca":
+        draft.differ("an Alpaca row's input follows its instruction after a blank line, not on the next line")
+    if not {"system", "tools"} <= set(columns):
+        draft.differ(f"system, history and tools columns are read even where {_REGISTRY} does not name them")
     return {_COLUMNS.get(theirs, str(theirs)): column for theirs, column in columns.items() if column}

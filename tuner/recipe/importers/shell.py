@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError
-from tuner.recipe.importers.draft import Foreign
+from tuner.recipe.importers.foreign import Foreign
 from tuner.recipe.validation import FILL_IN
 from tuner.recipe.yaml_text import scalar
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?[-=]([^}]*))?\}|\$(\w+|[@*])")
 _SUBSTITUTION = re.compile(r"\$\([^()\n]*\)|`[^`\n]*`")
-_PROGRAMS = ("llamafactory-cli", "lmf", "llamafactory.cli")
+_PROGRAMS = ("llamafactory-cli", "lmf", "llamafactory.cli", "trl", "axolotl", "axolotl.cli.train")
 _ENVIRONMENT = ("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 _LONGEST_VALUE = 10_000
 
@@ -25,6 +25,7 @@ class Command:
     launcher: Foreign  # the flags before the program, and the environment
     arguments: Foreign
     config: str | None  # as in `llamafactory-cli train config.yaml`
+    program: str  # as in `trl sft` or `scripts/run_dpo.py`
 
 
 def find_command(text: str, path: Path) -> Command | None:
@@ -107,15 +108,22 @@ def _command(words: list[str], variables: dict[str, str], path: Path, lines: lis
     if not programs and not (words and words[0].startswith("--")):
         return None
     start = programs[0] + 1 if programs else 0
-    rest = words[start + 1 :] if words[start : start + 1] == ["train"] else words[start:]
+    has_verb = start and not words[start - 1].endswith(".py") and "".join(words[start : start + 1]).isalpha()
+    rest = words[start + 1 :] if has_verb else words[start:]
+    program = " ".join(words[max(start - 1, 0) : len(words) - len(rest)])
+    if has_verb and words[start] != "train" and Path(words[start - 1]).name != "trl":
+        return None
     config = rest[0] if rest and rest[0].endswith((".yaml", ".yml", ".json")) and "=" not in rest[0] else None
     if config:
         rest = [f"--{word}" if _ASSIGNMENT.fullmatch(word) else word for word in rest[1:]]
+    arguments = _flags(rest, path, lines, line)
+    if not config and str(arguments.values.get("config")).endswith((".yaml", ".yml")):
+        config = arguments.take("config")
     if (rest and not rest[0].startswith("--")) or not (config or any("model_name_or_path" in word for word in rest)):
         return None
     launcher = _flags(words[: max(start - 1, 0)], path, lines, line)
     launcher.values |= {name: scalar(variables[name]) for name in _ENVIRONMENT if name in variables}
-    return Command(launcher, _flags(rest, path, lines, line), config)
+    return Command(launcher, arguments, config, program)
 
 
 def _flags(words: list[str], path: Path, lines: list[str], first_line: int) -> Foreign:
