@@ -261,20 +261,27 @@ def test_axolotls_datasets(convert, write, tmp_path):
     assert (data.eval[0].split, data.overlong) == ("train", None)
     pairs = "rl: dpo\ndatasets: [{path: org/rows, type: chat_template.default, field_messages: talk}]"
     assert loaded(convert(BASE + pairs)).data.train[0].columns == {"prompt": "talk"}
+    labelled = "rl: kto\ndatasets: [{path: org/rows, type: chatml.argilla_chat}]"
+    assert loaded(convert(BASE + labelled)).data.train[0].columns == {"messages": "completion"}
 
 
 KEYS = {
-    SFT: "datasets dataset_mixture dataset_mixer dataset_name dataset_text_field max_length packing use_peft dtype bf16 "
-    "lora_target_modules chat_template model_init_kwargs accelerate_config num_processes fsdp fsdp_config deepspeed "
-    "eval_strategy dataset_train_split attn_implementation lr_scheduler_kwargs logging_steps optim test_split_size",
+    SFT: """
+        datasets dataset_mixture dataset_mixer dataset_name dataset_text_field max_length packing use_peft dtype bf16
+        lora_target_modules chat_template model_init_kwargs accelerate_config num_processes fsdp fsdp_config deepspeed
+        eval_strategy dataset_train_split attn_implementation lr_scheduler_kwargs logging_steps optim test_split_size
+    """,
     DPO: "loss_type loss_weights rpo_alpha label_smoothing max_prompt_length beta f_divergence_type use_peft",
-    GRPO + "use_vllm: true\nuse_peft: true": "reward_funcs reward_weights reward_model_name_or_path "
-    "loss_type "
-    "epsilon_high num_generations generation_batch_size steps_per_generation num_iterations max_completion_length "
-    "top_k vllm_mode max_steps per_device_train_batch_size lora_dropout lora_target_modules system_prompt",
-    AXOLOTL + "adapter: lora": "datasets test_datasets pretraining_dataset rl trl vllm adapter bf16 special_tokens "
-    "tokens saves_per_epoch num_epochs batch_size chat_template chat_template_jinja val_set_size wandb_project "
-    "lora_target_linear lora_model_dir plugins deepspeed sequence_len gradient_checkpointing reward_model",
+    GRPO + "use_vllm: true\nuse_peft: true": """
+        reward_funcs reward_weights reward_model_name_or_path loss_type epsilon_high num_generations
+        generation_batch_size steps_per_generation num_iterations max_completion_length top_k vllm_mode max_steps
+        per_device_train_batch_size lora_dropout lora_target_modules system_prompt
+    """,
+    AXOLOTL + "adapter: lora": """
+        datasets test_datasets pretraining_dataset rl trl vllm adapter bf16 special_tokens tokens saves_per_epoch
+        num_epochs batch_size chat_template chat_template_jinja val_set_size wandb_project lora_target_linear
+        lora_model_dir plugins deepspeed sequence_len gradient_checkpointing reward_model
+    """,
 }
 ENTRY_KEYS = "path type split data_files name field roles message_property_mappings chat_template field_messages"
 

@@ -93,7 +93,8 @@ def convert(source: Foreign, draft: Draft) -> None:
         raise source.refusal("num_labels", "tuner's reward models have one output")
     trainer, implied = ("reward", {}) if source.flag("reward_model") else source.choice("rl", _METHODS, "sft")
     source.take("num_labels")
-    source.absorb(source.section("trl"))
+    source.absorb(for_trl := source.section("trl"))
+    draft.leave(for_trl, "*", "the key of that name at the top is used")
     _vllm(source, draft)
     source.rename(_NAMES)
     source.values |= implied

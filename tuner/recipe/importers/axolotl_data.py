@@ -126,7 +126,8 @@ def _read_type(entry: Foreign, draft: Draft, trainer: str, default: str) -> tupl
         return "chat", _chat_columns(entry, draft, trainer, variant)
     if family in ("chatml", "llama3") and variant in _PAIR_FORMATS and trainer != "sft":
         _named_template(family, draft, entry.origin("type"))
-        return "fixed", dict(_PAIR_FORMATS[variant])
+        is_whole = (trainer, variant) == ("kto", "argilla_chat")
+        return "fixed", {"messages": "completion"} if is_whole else dict(_PAIR_FORMATS[variant])
     if kind in ("", "passthrough.default") and trainer not in ("sft", "reward"):
         return "as it is", {}
     what = f"the dataset type {kind}" if kind else "tokenised datasets, which an entry without a type is"
