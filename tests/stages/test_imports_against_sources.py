@@ -149,6 +149,13 @@ def test_grpos_first_step_equals_trls_on_the_same_responses(model, monkeypatch, 
     assert got == theirs("grpo")
 
 
+def test_two_steps_of_greedy_distillation_equal_trls(model, tmp_path):
+    teacher = {"teacher_model_name_or_path": tiny.write_model(tmp_path / "teacher", seed=1)}
+    rows = [{"prompt": turns(row["prompt"])} for row in PAIRS]
+    import_for_trl("distillation", model, rows, **teacher, max_completion_length=4, top_k=1, temperature=0.8)
+    assert ours() == theirs("distillation")
+
+
 @pytest.mark.parametrize(("loss", "difference"), [("simpo", None), ("orpo", "ORPO's SFT term covers the prompts")])
 def test_llamafactorys_loss_is_met_exactly_when_no_difference_is_listed(model, loss, difference):
     columns = {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"}

@@ -137,7 +137,6 @@ def _distillation(source: Foreign, draft: Draft) -> None:
     if source.number("beta", 1) != 1:
         raise source.refusal("beta", "tuner distils by the reverse KL only, which is beta 1")
     draft.carry(source, "teacher_model_name_or_path", "teacher.model", FILL_IN)
-    draft.differ("the reverse KL is estimated from the sampled tokens, where TRL sums it over the vocabulary")
     trl_rollouts.carry_sampling(source, draft, corrects=False)
 
 
