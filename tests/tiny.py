@@ -176,7 +176,10 @@ def assert_same_run(folder, oracle, tolerance=1e-4):
             for key in (row.keys() | expected.keys()) - {"seconds", "peak_memory_mib", "origin"}:
                 # A ratio without a lower bound: at -50, fp32's rounding alone reaches 1e-4.
                 relative = tolerance / 10 if key == "explained_variance" else None
-                assert row[key] == pytest.approx(expected[key], abs=tolerance, rel=relative), (key, row["step"])
+                wanted = (
+                    expected[key] if key == "messages" else pytest.approx(expected[key], abs=tolerance, rel=relative)
+                )
+                assert row[key] == wanted, (key, row["step"])
     assert steps(folder)
     torch.testing.assert_close(weights(Path(folder, "final")), weights(Path(oracle, "final")), atol=tolerance, rtol=0)
 

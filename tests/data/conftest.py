@@ -47,13 +47,13 @@ class Bench:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return str(path)
 
-    def prepare(self, rows=None, stage="sft", chat=None, top=None, tools=None, **data):
+    def prepare(self, rows=None, stage="sft", chat=None, top=None, **data):
         data = {"train": self.file(rows)} | data if rows is not None else data
         sections = {"model": {"name_or_path": self.base}, "data": data, "rollout": {"max_new_tokens": 8}}
         recipe = Recipe.model_validate({"stage": stage, "output_dir": "-", **sections, **(top or {})})
         self.last_chat = chat or plain_chat(self.base)
         fill_lengths(recipe, None)
-        return prepare(recipe, self.last_chat, tools=tools)
+        return prepare(recipe, self.last_chat)
 
     def marked(self, examples):
         """Return every sequence as text, with «» around its targets."""

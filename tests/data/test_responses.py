@@ -3,6 +3,7 @@ import copy
 import pytest
 from trl.chat_template_utils import add_response_schema, parse_response
 
+from tests import calling
 from tests.data.formats import CALL, TOOLS, TRL_TEMPLATES, answer, calling, chat_of, result, user
 from tuner.data.responses import check_tool_calls, parse, read, reply_ids
 from tuner.errors import InputError
@@ -155,8 +156,10 @@ def test_tools_are_added_to_every_prompt_and_examples_carry_them(bench):
     own, args = {"type": "function", "function": {"name": "wind"}}, {"enable_thinking": False}
     rows = bench.file([{"prompt": "q"}, {"prompt": "q", "tools": [own], "chat_template_kwargs": args}])
     assert bench.prepare(None, "ppo", chat, train=rows).train[0].tools is None
-    examples = list(bench.prepare(None, "ppo", chat, tools=TOOLS, train=rows).train)
-    assert [(one.tools, one.template_args) for one in examples] == [(TOOLS, {}), ([own, *TOOLS], args)]
+    rollout = {"max_new_tokens": 8, "tools": bench.file(calling.TOOLS, "tools.py") + ":add"}
+    examples = list(bench.prepare(None, "ppo", chat, {"rollout": rollout}, train=rows).train)
+    names = [[tool["function"]["name"] for tool in one.tools] for one in examples]
+    assert names == [["add"], ["wind", "add"]] and [one.template_args for one in examples] == [{}, args]
     for one in examples:
         options = {"tools": one.tools, "add_generation_prompt": True, **one.template_args}
         stock = chat.tokenizer.apply_chat_template(one.prompt, **options)["input_ids"]

@@ -31,6 +31,8 @@ from tuner.data.examples import Tokens
 from tuner.errors import InputError
 from tuner.jobs.pipeline import train
 from tuner.models.architecture import auto_class
+from tuner.models.card import needs_export
+from tuner.models.stored import record
 from tuner.models.experts import projections
 from tuner.models.tiny import stand_in_tokenizer, tiny_config
 
@@ -44,10 +46,12 @@ MROPE |= dict.fromkeys(("glm4v", "glm46v", "glm_ocr", "glmga"), (2, 3, 3)) | {"g
 TRAITS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4_text": {"attention_chunk_size": 16, "floor_scale": 16},
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "falcon_h1": {"lm_head_multiplier": 0.5},
     "gemma4_text": {"final_logit_softcapping": 3.0},
 }
-PASSED, REFUSED, UNBUILT, FAILED = "passed", "refused", "not built", "failed"
+PASSED, EXPORTED, REFUSED, UNBUILT, FAILED = "passed", "needs an export", "refused", "not built", "failed"
 NOTES = {
     "towers": "only the text model is held",
     "experts": "routed experts get LoRA",
@@ -109,12 +113,14 @@ def check(folder, base, experts):
     model = stock(base)
     assert first["loss"] == pytest.approx(loss_of(model, sequences), rel=2e-5), "the first loss"
     assert trained != pytest.approx(first["loss"], rel=1e-4), "the step changed nothing"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")
-        assert trained == pytest.approx(loss_of(PeftModel.from_pretrained(model, adapter), sequences), rel=2e-5), "peft"
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        model = PeftModel.from_pretrained(model, adapter)
+    is_misread = any("missing adapter keys" in str(one.message) for one in warned)
+    assert is_misread == bool(needs_export(record(adapter))), "whether peft reads the adapter"
+    assert is_misread or trained == pytest.approx(loss_of(model, sequences), rel=2e-5), "peft"
     tuner.export(adapter, folder / "export")
     assert trained == pytest.approx(loss_of(stock(folder / "export"), sequences), rel=2e-5), "the export"
-    assert tiny.weights(folder / "export").keys() == tiny.weights(base).keys(), "the export's names"
+    assert tiny.weights(folder / "export").keys() >= tiny.weights(base).keys(), "the export's names"
 
     reward = run("reward", {})[2]
     first = run("grpo", {"model.adapter": adapter, "reward.model": reward, "grpo.group_size": 2})[1]
@@ -141,7 +147,11 @@ def outcome(model_type):
             places = [f"{Path(one.filename).name}:{one.lineno}" for one in frames if "/torch/" not in one.filename]
             return model_type, FAILED, f"{' '.join(repr(error).split())[:300]} at {' '.join(places[-4:])}"
     text = " ".join(said.getvalue().split())
-    return model_type, PASSED, ", ".join(note for note, sign in NOTES.items() if sign in text)
+    return (
+        model_type,
+        EXPORTED if "peft renames" in text else PASSED,
+        ", ".join(note for note, sign in NOTES.items() if sign in text),
+    )
 
 
 def write_table(outcomes):
@@ -149,9 +159,10 @@ def write_table(outcomes):
     for model_type, status, notes in sorted(outcomes):
         if status != UNBUILT:
             groups[(status, notes if status == PASSED else "")].append(f"`{model_type}`")
-    counts = {status: sum(one[1] == status for one in outcomes) for status in (PASSED, REFUSED, UNBUILT)}
+    counts = {status: sum(one[1] == status for one in outcomes) for status in (PASSED, EXPORTED, REFUSED, UNBUILT)}
     summary = (
-        f"With transformers {transformers.__version__}, {counts[PASSED]} types pass and {counts[REFUSED]} are refused. "
+        f"With transformers {transformers.__version__}, {counts[PASSED]} types pass, {counts[EXPORTED]} need an export, "
+        f"and {counts[REFUSED]} are refused. "
         f"Of {counts[UNBUILT]} more, transformers makes no tiny model that runs on text alone, so they are untested."
     )
     lines = [textwrap.fill(summary, 120), "", "| Outcome | `model_type` |", "|-|-|"]

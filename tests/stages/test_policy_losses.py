@@ -117,6 +117,11 @@ def test_two_updates_of_one_rollout_equal_trls(kit, tmp_path, monkeypatch, grpo,
     grpo = {"update_epochs": 2, "clip_range": 0.3, "clip_range_high": 0.6} | grpo
     changes = {"lora": None, "train.lr_scheduler": "constant", "train.max_grad_norm": 0, "rollout.stop": []}
     changes |= {"rollout.max_sampler_kl": 1e9, "train.learning_rate": 1.5e-3}  # the old log-probs are a training pass's
+    if grpo.get("loss") == "gspo":  # a mean of log-ratios moves less
+        grpo, options = (
+            grpo | {"clip_range": 0.15, "clip_range_high": 0.25},
+            options | {"epsilon": 0.15, "epsilon_high": 0.25},
+        )
     (step,), _ = run(kit, tmp_path / "ours", grpo, changes)
 
     def rollout(prompts, trainer):

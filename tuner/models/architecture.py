@@ -94,6 +94,8 @@ def drop_towers(model: Any) -> None:
 def swap_in_score_head(model: Any) -> None:
     """Make a classifier of a language model for which transformers has none."""
     output = model.get_output_embeddings()
+    if not isinstance(output, nn.Linear):
+        raise ValueError("it shows no output layer that a score head could replace")
     path = next(path for path, module in model.named_modules() if module is output)
     owner, _, name = path.rpartition(".")
     setattr(model.get_submodule(owner), name, None)

@@ -27,9 +27,7 @@ _PLAIN = {"dropout": 0, "is_causal": True, "output_attentions": False}
 
 
 class AttentionLayout(Protocol):
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Take [batch, heads, tokens, head size], and return [batch, tokens, heads, head size]."""
 
 
@@ -63,9 +61,7 @@ class Segments:
 
     segments: list[Segment]
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         query, key, value = map(by_token, (query, key, value))
         if self._seen is not None:
             key, value = key.index_select(0, self._seen), value.index_select(0, self._seen)
@@ -106,7 +102,7 @@ def _attention(
         if unsupported is None:
             raise RunError(f"Attention without padding has no {', '.join(sorted(ignored))}. Set model.attention=sdpa.")
         unsupported |= ignored
-    return layout.attend(id(module), query, key, value, scaling, sliding_window).contiguous(), None
+    return layout.attend(query, key, value, scaling, sliding_window).contiguous(), None
 
 
 def _matters(name: str, setting: Any) -> bool:

@@ -21,6 +21,8 @@ def needs_export(record: Record) -> str | None:
     scaling = record.get("rope_scaling")
     if record["adapter"] and scaling and scaling["factor"] != 1:
         return "it was trained with rope scaling, which an adapter's files cannot express"
+    if record["adapter"] and record.get("peft_misreads"):
+        return "peft renames the keys of any adapter for this architecture, and then leaves some out"
     return None
 
 

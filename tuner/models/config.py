@@ -70,7 +70,7 @@ def is_classifier(config: Any) -> bool:
 
 
 def context_length(config: Any) -> int | None:
-    return getattr(text_config(config), "max_position_embeddings", None)
+    return max(0, getattr(text_config(config), "max_position_embeddings", None) or 0) or None
 
 
 def unscaled_context(config: Any, kind: str) -> int:

@@ -25,7 +25,9 @@ class LogitRule:
     def of(cls, config: Any) -> "LogitRule":
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         scale /= getattr(config, "logits_scaling", None) or 1.0
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+        return cls(
+            scale, getattr(config, "final_logit_softcapping", None) or getattr(config, "output_logit_soft_cap", None)
+        )
 
     def __call__(self, output: Tensor) -> Tensor:
         logits = output.float() if self.scale == 1 else output.float() * self.scale

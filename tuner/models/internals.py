@@ -1,7 +1,7 @@
 """Every reach into the private parts of torch, transformers, peft and bitsandbytes, each with its reason and a test."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -36,6 +36,15 @@ def inject_as_named(config: Any, model: Any, name: str, is_skeleton: bool) -> No
     """
     with patching.attribute(transformers_weight_conversion, "_MODEL_TO_CONVERSION_PATTERN", {}):
         inject_adapter_in_model(config, model, name, low_cpu_mem_usage=is_skeleton)
+
+
+def peft_renames(model: Any, config: Any, keys: Iterable[str]) -> bool:
+    """peft puts an adapter's keys through the base's renamings. Some of those spoil a name that is right already."""
+    given = {re.sub(r"(\.lora_[AB])\.", r"\1.default.", key): torch.empty(0) for key in keys if ".lora_" in key}
+    convert = transformers_weight_conversion.convert_peft_adapter_state_dict_for_transformers
+    with patching.attribute(transformers_weight_conversion, "_MODEL_TO_CONVERSION_PATTERN", {}):
+        converted = convert(model, config, dict(given))
+    return {key.replace(".default", "") for key in converted} != {key.replace(".default", "") for key in given}
 
 
 def attention_of(model: Any) -> str:

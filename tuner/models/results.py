@@ -55,10 +55,16 @@ def write_result(
             ),
             "whole_modules": sorted(role.backbone.adapters.swapped),
             "new_rows": _new_rows(role),
+            "peft_misreads": bool(role.spec.adapters) and _peft_misreads(folder, role),
             "trust_remote_code": model.trust_remote_code,
         }
         write_json(folder / stored.RECORD, record)
         (folder / "README.md").write_text(model_card(record, folder), encoding="utf-8")
+
+
+def _peft_misreads(folder: Path, role: Role) -> bool:
+    keys = internals.read_headers(folder / stored.ADAPTER_WEIGHTS)
+    return internals.peft_renames(role.backbone.model, LoraConfig.from_pretrained(str(folder)), keys)
 
 
 def buffer_pieces(role: Role) -> list[Piece]:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tuner.models.roles import Role
 
 WINDOW = 4  # what every window shrinks to for the check, so that short rows are longer than it
-TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.1}  # of the median token's error, relative to the outputs' size
+TOLERANCE = {"fp32": 1e-4, "fp16": 0.05, "bf16": 0.1}  # of a typical token's error, relative to the outputs' size
 
 # How a model fails on arguments that it was not written for. Every rank fails alike.
 _MISFITS = (AssertionError, AttributeError, LookupError, NotImplementedError, TypeError, ValueError, RuntimeError)
@@ -46,6 +46,10 @@ def check_forward(role: "Role") -> None:
             reasons.append(reason)
         else:
             raise _refusal(role, f"no attention gives its own outputs: {reasons[-1]}")
+        if not backbone.unpadded:
+            second = expected.split([len(row.ids) for row in rows])[1]
+            if difference(role, partial(_outputs, role, rows[1:2]), second):
+                raise _refusal(role, "a row's outputs depend on the padding of its batch")
     if backbone.own_logits:
         console.warn(f"{spec.name} has more than a linear layer on top, so all logits of a pass are held at once.")
     if attention != chosen:
@@ -59,18 +63,19 @@ def check_forward(role: "Role") -> None:
 
 def difference(role: "Role", compute: Callable[[], Tensor], expected: Tensor) -> str | None:
     """Say how a path's outputs, [tokens, width], differ on any rank."""
+    dtype = role.backbone.spec.dtype
     try:
-        # The median, because rounding may send a few tokens to another expert.
-        error = (compute() - expected).norm(dim=1).median() / expected.norm(dim=1).square().mean().sqrt().clamp(
-            min=1e-30
-        )
+        # A quantile, because rounding may send some tokens to another expert.
+        error = (compute() - expected).norm(dim=1).quantile(0.9 if dtype == "fp32" else 0.5) / expected.norm(
+            dim=1
+        ).square().mean().sqrt().clamp(min=1e-30)
     except torch.OutOfMemoryError:
         raise
     except _MISFITS as failure:
         return first_line(failure)
     # A model that overflows in its own attention says nothing about another. Its first loss will show that.
     worst = max(world.gather(float(error.nan_to_num(1.0)) if expected.isfinite().all() else 0.0))
-    return f"the outputs are {worst:.1%} apart" if worst > TOLERANCE[role.backbone.spec.dtype] else None
+    return f"the outputs are {worst:.1%} apart" if worst > TOLERANCE[dtype] else None
 
 
 def _expected(role: "Role", rows: list[Tokens]) -> Tensor:

@@ -83,7 +83,8 @@ def _rules(real: PretrainedConfig, groups: int, head_size: int, vocabulary: int)
         ),
         (r"(.*_)?(sliding_window.*|window_size|chunk_size|attention_window.*)", WINDOW),
         (r"vocab_size_per_layer_input|.*vocab_size", vocabulary or 258),
-        (r"first_k_dense_replace|num_dense_layers|n_dense_layers", 1),
+        (r"first_k_dense_replace|num_dense_layers|n_dense_layers|.*_layer_offset", 1),
+        (r".*_layer_period", LAYERS),
     ]
 
 
@@ -98,24 +99,27 @@ def _keep_each_kind_of_layer(fields: dict[str, Any], real: PretrainedConfig, hea
     total = _field(real, "num_hidden_layers") or (fields[counts[0]] if counts else 0)
     lists = {name: value for name, value in fields.items() if isinstance(value, list) and len(value) == total > 0}
     lists = {name: value for name, value in lists.items() if value != list(range(total))}
-    kinds = [[one[at] for one in lists.values() if len(set(map(str, one))) < 5] for at in range(total)]
+    numbered = {name: value for name, value in fields.items() if name not in lists and _names_layers(name, value)}
+    columns = [one for one in lists.values() if len(set(map(str, one))) < 5]
+    kinds = [[*(one[at] for one in columns), *(at in one for one in numbered.values())] for at in range(total)]
     kept = [at for at, kind in enumerate(kinds) if kind not in kinds[:at]]
     kept = (kept * LAYERS)[: max(LAYERS, len(kept))]
     if shared := fields.get("num_kv_shared_layers"):  # the last layers read the keys of earlier ones of their kind
         kept, fields["num_kv_shared_layers"] = kept * 2, min(shared, len(kept))
-    for name, value in fields.items():
-        if name in lists:
-            fields[name] = [value[at] for at in kept]
-        elif (
-            isinstance(value, list)
-            and re.search("layers|layer_(ind|id)", name)
-            and all(type(at) is int for at in value)
-        ):
-            fields[name] = [place for place, at in enumerate(kept) if at in value]
+    fields |= {name: [value[at] for at in kept] for name, value in lists.items()}
+    fields |= {name: [place for place, at in enumerate(kept) if at in value] for name, value in numbered.items()}
     fields |= dict.fromkeys(counts, len(kept))
     if own := {int(at): one for at, one in (fields.get("per_layer_config") or {}).items()}:
         wider = {name: 2 * head_size for name in ("head_dim",) if any(name in one for one in own.values())}
         fields["per_layer_config"] = {place: wider for place, at in enumerate(kept) if at in own}
+
+
+def _names_layers(name: str, value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(re.search("layers|layer_(ind|id)", name))
+        and all(type(at) is int for at in value)
+    )
 
 
 def _head_size(config: PretrainedConfig) -> int:

@@ -1,6 +1,7 @@
 """Run a policy token by token, with a key-value cache."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any, Protocol
 
 import torch
@@ -37,7 +38,10 @@ def _prefill_tokens() -> int:
 
 
 class Cache:
-    """Keys and values, allocated once. All prompts end in the same column, so that each token writes one column."""
+    """Keys and values, allocated once. All prompts end in the same column, so that each token writes one column.
+
+    A layer is known by its place among a pass's attention calls, since some models call one module several times.
+    """
 
     def __init__(self, rows: int, columns: int) -> None:
         self.layers: dict[int, list[Tensor]] = {}  # keys and values, each [rows, heads, columns, its head size]
@@ -104,7 +108,7 @@ class _PromptPass:
             columns = [starts[row] + token for row, first, end in spans for token in range(first, end)]
             return world.tensor(rows), world.tensor(columns)
 
-        self._cache, self._pieces = cache, pieces
+        self._cache, self._pieces, self._calls = cache, pieces, count()
         self._lengths = Lengths([end - first for _, first, end in pieces], [end for _, _, end in pieces])
         self._own = cells(pieces)
         self._seen = cells([(row, 0, end) for row, _, end in pieces]) if any(piece[1] for piece in pieces) else None
@@ -122,10 +126,8 @@ class _PromptPass:
         inputs = {"input_ids": world.tensor([ids]), "position_ids": world.tensor([positions]), "lengths": [lengths]}
         return forward(inputs | {"layout": self, "use_cache": False}, world.tensor(places))
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        keys, values = (cache.transpose(1, 2) for cache in self._cache.of(layer, key, value))
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        keys, values = (cache.transpose(1, 2) for cache in self._cache.of(next(self._calls), key, value))
         keys[self._own], values[self._own] = key, value = by_token(key), by_token(value)
         if self._seen is not None:
             key, value = keys[self._seen], values[self._seen]
@@ -151,15 +153,13 @@ class TokenPass:
         self._column.fill_(column)
 
     def run(self) -> Tensor:
-        self._masks = {}
+        self._masks, self._calls = {}, count()
         inputs = {"input_ids": self._tokens[:, None], "position_ids": self._column - self._starts}
         places = torch.arange(len(self._tokens), device=self._tokens.device)
         return self._forward(inputs | {"layout": self, "use_cache": False}, places)
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        keys, values = self._layers[layer]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        keys, values = self._layers[next(self._calls)]
         keys.index_copy_(2, self._column, key)
         values.index_copy_(2, self._column, value)
         seen = slice(max(self._first, self._columns.start + 1 - window) if window else self._first, self._columns.stop)

@@ -38,7 +38,7 @@ class Merged:
         pair = [f"{path}.weight" for path in embeddings(self.model)]
         self._read_adapter()
         self._find_sources()
-        self.tied = len(pair) == 2 and self._keep_tied(*pair)
+        self.tied = len(self._wanted.keys() & pair) == 2 and self._keep_tied(*pair)
         self.pieces += [self._piece(name) for name in self._wanted]
 
     def _find_sources(self) -> None:

@@ -12,6 +12,7 @@ from tuner.errors import RunError
 from tuner.hub import first_line
 from tuner.models.architecture import auto_class
 from tuner.models.config import text_config
+from tuner.models.stored import record
 from tuner.recipe.schema import Recipe
 from tuner.runs.checkpoint import Checkpoint, DamagedError, checkpoints_in
 from tuner.tools.smoke.writing import quietly
@@ -44,8 +45,8 @@ def _outputs(recipe: Recipe, final: Path) -> Any:
     scores = recipe.kind.scores
     whole = recipe.model.name_or_path if recipe.uses_lora else final
     auto = auto_class(AutoConfig.from_pretrained(whole), scores)
-    if scores and auto is not AutoModelForSequenceClassification:  # transformers has no classifier to load it with
-        return torch.zeros(0)
+    if (scores and auto is not AutoModelForSequenceClassification) or record(str(final)).get("peft_misreads"):
+        return torch.zeros(0)  # the stock libraries cannot load it, as its model card says
     model, report = auto.from_pretrained(
         whole,
         dtype=torch.float32,
