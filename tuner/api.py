@@ -70,19 +70,24 @@ def train(
     overwrite: bool = False,
     only: str | None = None,
     smoke: bool = False,
+    from_checkpoint: PathLike | None = None,
 ) -> Run:
-    """As `tuner train`. With `only`, the run returned is that stage's."""
+    """As `tuner train`, whose --from is `from_checkpoint`. With `only`, the run returned is that stage's."""
     if resume and (overwrite or smoke):
         raise InputError("resume cannot go together with overwrite or smoke. Choose one.")
+    if from_checkpoint is not None and smoke:
+        raise InputError("from_checkpoint cannot go together with smoke: a rehearsal starts afresh. Choose one.")
     pipeline = _pipeline(recipe, overrides)
-    request = tuple(pipeline.selected(only)), resume, overwrite
+    names, checkpoint = tuple(pipeline.selected(only)), None if from_checkpoint is None else Path(from_checkpoint)
+    from tuner.jobs.origins import from_its_stage
     from tuner.jobs.pipeline import Request, run_requests
     from tuner.tools.smoke import rehearse
 
     if smoke:
         pipeline = rehearse(pipeline, only).pipeline
     else:
-        run_requests([Request(pipeline, *request)], lambda flag: f"call tuner.train again with {flag}=True")
+        request = from_its_stage(Request(pipeline, names, resume, overwrite, from_checkpoint=checkpoint))
+        run_requests([request], lambda flag: f"call tuner.train again with {flag}=True")
     return Run(pipeline.stages[only].output_dir if only else pipeline.output_dir)
 
 
@@ -103,30 +108,38 @@ def plan(
 
 
 def evaluate(
-    run: PathLike, overrides: Sequence[str] = (), *, data: PathLike | None = None, ema: bool = False
+    run: AnyRecipe,
+    overrides: Sequence[str] = (),
+    *,
+    data: PathLike | None = None,
+    ema: bool = False,
+    only: str | None = None,
 ) -> dict[str, Any]:
-    """What `tuner eval --json` prints. Under a launcher, it is empty in all processes but the first."""
-    from tuner.tools import evaluation, results
+    """What `tuner eval --json` prints, for a run or a recipe. Under a launcher, only the first process gets it."""
+    from tuner.tools import evaluation, untrained
 
-    return evaluation.evaluate(results.find_result(Path(run), ema), os.fspath(data) if data else None, overrides) or {}
+    result = untrained.find_model(_name_or_pipeline(run, overrides), overrides, only, ema, measured=True)
+    return evaluation.evaluate(result, os.fspath(data) if data else None, overrides) or {}
 
 
 def generate(
-    run: PathLike,
+    run: AnyRecipe,
     prompts: PathLike | Sequence[str | list[dict[str, Any]] | dict[str, Any]],
     overrides: Sequence[str] = (),
     *,
     compare: bool = False,
     ema: bool = False,
+    only: str | None = None,
     **sampling: Any,
 ) -> list[dict[str, Any]]:
     """What `tuner generate --json` prints, for a file or for a list of texts, conversations or rows.
 
-    `sampling` takes the command's flags, such as `max_new_tokens=64`.
+    `run` may also be a recipe, a model or an adapter. `sampling` takes the command's flags, such as `n=4`.
     """
-    from tuner.tools import generate, inference, results
+    from tuner.tools import generate, inference, untrained
 
-    result, settings = results.find_result(Path(run), ema), inference.Sampling(**sampling)
+    settings = inference.Sampling(**sampling)
+    result = untrained.find_model(_name_or_pipeline(run, overrides), overrides, only, ema)
     with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
         if not isinstance(prompts, str | os.PathLike):
             rows = (json.dumps(one if isinstance(one, dict) else {"prompt": one}) + "\n" for one in prompts)
@@ -152,6 +165,10 @@ def export(
     result, size = results.find_result(Path(run), ema), export.shard_bytes(max_shard_size)
     export.export(result, Path(output), size, dtype=dtype, overwrite=overwrite, overrides=overrides)
     return Path(output)
+
+
+def _name_or_pipeline(source: AnyRecipe, overrides: Sequence[str]) -> str | Pipeline:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else _pipeline(source, overrides)
 
 
 def _pipeline(recipe: AnyRecipe, overrides: Sequence[str]) -> Pipeline:

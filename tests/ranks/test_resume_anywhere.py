@@ -5,7 +5,8 @@ import torch
 
 from tests import tiny
 from tests.tiny import FULL_WEIGHTS, on_ranks
-from tuner.jobs.pipeline import train_all
+from tuner.jobs.folders import Request
+from tuner.jobs.pipeline import run_command, train_all
 from tuner.runs.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.gpu
@@ -29,6 +30,14 @@ MOVES = {
 }
 HALF = {"model.dtype": "fp16", "deepspeed.overrides.fp16": {"initial_scale_power": 4, "loss_scale_window": 1}}
 
+# name: the case, the run and step that it branches from, and its changes. Those on 2 ranks share the last launch.
+BRANCHES = {
+    "two ranks": ("ppo", "plain", 3, on_ranks(2)),
+    "out of fp16": ("fp16", "unbroken", 3, on_ranks(0) | {"model.dtype": "fp32", "deepspeed.overrides": {}}),
+    "plain fp32": ("fp16", "unbroken", 3, {"model.dtype": "fp32", "deepspeed": None}),
+    "one rank": ("ppo", "unbroken", 2, {}),
+}
+
 
 @pytest.fixture(scope="module")
 def runs(kit, tmp_path_factory):
@@ -43,10 +52,16 @@ def runs(kit, tmp_path_factory):
         tiny.as_if_killed(root / case / origin, root / case / name, step)
         return pipeline(case, name, layout)
 
+    def branch(name):
+        case, origin, step, changes = BRANCHES[name]
+        own = pipeline(case, name, changes)
+        return Request(own, tuple(own.stages), from_checkpoint=root / case / origin / "checkpoints" / f"step-{step}")
+
     train_all([pipeline(case, "unbroken", on_ranks(3)) for case in [*CASES, "fp16"]])
     train_all([moved(case, "plain") for case in CASES], resume=True)
     rest = [moved(case, name) for name in ("same layout", "zero2", "zero0") for case in CASES]
-    train_all([*rest, moved("fp16", "same layout")], resume=True)
+    resumed = [Request(one, tuple(one.stages), resume=True) for one in [*rest, moved("fp16", "same layout")]]
+    run_command([*resumed, *map(branch, BRANCHES)])
     return root
 
 
@@ -57,6 +72,22 @@ def test_resumed_run_equals_the_unbroken_one(runs, case, move):
     ends = [runs / case / name / "checkpoints" / "step-4" for name in (move, "unbroken")]
     torch.testing.assert_close(*map(tiny.weights, ends), atol=1e-5, rtol=0)  # the critic, moments and average too
     assert f"from step {MOVES[move][1]}" in (runs / case / move / "logs" / "rank-0.log").read_text()
+
+
+@pytest.mark.parametrize("name", ["one rank", "two ranks"])
+def test_branch_on_another_rank_count_equals_the_unbroken_run(runs, name):
+    branch, unbroken = runs / "ppo" / name, runs / "ppo" / "unbroken"
+    for row, expected in zip(tiny.steps(branch), tiny.steps(unbroken)[BRANCHES[name][2] :], strict=True):
+        numbers = {key: value for key, value in expected.items() if key not in ("seconds", "peak_memory_mib")}
+        assert {key: row[key] for key in numbers} == pytest.approx(numbers, abs=1e-5, rel=1e-5)
+    torch.testing.assert_close(
+        *(tiny.weights(run / "checkpoints" / "step-4") for run in (branch, unbroken)), atol=1e-5, rtol=0
+    )
+
+
+def test_branch_out_of_fp16_leaves_the_loss_scale_behind(runs):
+    (own,), (plain,) = (tiny.steps(runs / "fp16" / name) for name in ("out of fp16", "plain fp32"))
+    assert own["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-4) and "loss_scale" not in own
 
 
 def test_loss_scale_comes_along(runs):

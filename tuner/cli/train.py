@@ -1,6 +1,7 @@
 """`tuner train`, and the two commands that look at a recipe before it trains: `plan` and `data`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,6 +22,10 @@ def train(
         bool, typer.Option("--resume", help="Go on from the newest whole checkpoint, or start if there is none.")
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Remove an earlier run from the folder.")] = False,
+    from_checkpoint: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="CHECKPOINT", help="Go on from another run's checkpoint, with these settings."),
+    ] = None,
     only: Only = None,
     local_rank: LocalRank = None,
 ) -> None:
@@ -31,6 +36,8 @@ def train(
     given = [flag for flag, on in flags.items() if on]
     if len(given) > 1 and (resume or (smoke and trial)):
         raise InputError(f"{' and '.join(given)} cannot go together. Choose one.")
+    if from_checkpoint and (smoke or trial):
+        raise InputError(f"--from and {given[0]} cannot go together: a rehearsal starts afresh. Choose one.")
     pipeline = load(recipe, overrides or [])
     pipeline.selected(only)  # before the slow imports
     if smoke:
@@ -44,7 +51,7 @@ def train(
     else:
         from tuner.jobs.pipeline import train as run
 
-        run(pipeline, resume=resume, overwrite=overwrite, only=only)
+        run(pipeline, resume=resume, overwrite=overwrite, only=only, from_checkpoint=from_checkpoint)
 
 
 def plan(

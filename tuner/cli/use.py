@@ -9,12 +9,20 @@ from typing import Annotated, Any, Literal
 import typer
 
 import tuner
-from tuner.cli.options import AsJson, LocalRank, OutputFile, Overrides, Overwrite
+from tuner.cli.options import AsJson, LocalRank, Only, OutputFile, Overrides, Overwrite
 from tuner.cli.output import check_writable, emit, write_file
 from tuner.errors import InputError
 
 Run = Annotated[
     Path, typer.Argument(metavar="RUN", help="A run folder, its final/, a checkpoint or an export.", show_default=False)
+]
+AnyModel = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A run or result; a recipe, for the model that it starts from; or any model or peft adapter.",
+        show_default=False,
+    ),
 ]
 Ema = Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights that PPO kept.")]
 Compare = Annotated[bool, typer.Option("--compare", help="Also show the starting model's answers.")]
@@ -57,24 +65,34 @@ def export(
 
 
 @_with_sampling_flags
-def chat(run: Run, overrides: Overrides = None, compare: Compare = False, ema: Ema = False, **flags: Any) -> None:
-    """Talk to a result. Each line of input is one turn."""
+def chat(
+    model: AnyModel,
+    overrides: Overrides = None,
+    compare: Compare = False,
+    ema: Ema = False,
+    only: Only = None,
+    **flags: Any,
+) -> None:
+    """Talk to a model. Each line of input is one turn."""
     from tuner.tools.chat import chat as converse
     from tuner.tools.inference import Sampling
-    from tuner.tools.results import find_result
+    from tuner.tools.untrained import find_model
 
-    converse(find_result(run, ema), Sampling(**flags), compare=compare, overrides=overrides or [])
+    overrides = overrides or []
+    converse(find_model(model, overrides, only, ema), Sampling(**flags), compare=compare, overrides=overrides)
 
 
 @_with_sampling_flags
 def generate(
-    run: Run,
+    model: AnyModel,
     file: Annotated[str, typer.Argument(metavar="FILE", help="Rows in any format that training reads.")],
     overrides: Overrides = None,
     output: OutputFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+    n: Annotated[int | None, typer.Option("-n", metavar="N", min=1, help="Sample this many answers to each.")] = None,
     compare: Compare = False,
     ema: Ema = False,
+    only: Only = None,
     overwrite: Overwrite = False,
     local_rank: LocalRank = None,
     **flags: Any,
@@ -86,9 +104,10 @@ def generate(
         check_writable(output, overwrite)
     from tuner.tools import generate as tool
     from tuner.tools.inference import Sampling
-    from tuner.tools.results import find_result
+    from tuner.tools.untrained import find_model
 
-    rows = tool.generate(find_result(run, ema), file, Sampling(**flags), compare=compare, overrides=overrides or [])
+    result = find_model(model, overrides or [], only, ema)
+    rows = tool.generate(result, file, Sampling(n=n, **flags), compare=compare, overrides=overrides or [])
     if rows is None:
         return
     if output or as_json:  # on a terminal, escapes keep a model's control characters from acting
@@ -99,17 +118,23 @@ def generate(
 
 
 def eval_(
-    run: Run,
+    run: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN", help="A run or result, or a recipe to measure before training.", show_default=False
+        ),
+    ],
     overrides: Overrides = None,
-    data: Annotated[str | None, typer.Option(metavar="FILE", help="Default: the rows that the run held out.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="Default: the rows that are held out.")] = None,
     as_json: AsJson = False,
     ema: Ema = False,
+    only: Only = None,
     local_rank: LocalRank = None,
 ) -> None:
-    """Measure a result against its starting model, with confidence intervals."""
+    """Measure a result against its starting model, or a recipe's model before training."""
     from tuner.tools.evaluation import readable
 
-    if outcome := tuner.evaluate(run, overrides or [], data=data, ema=ema):
+    if outcome := tuner.evaluate(run, overrides or [], data=data, ema=ema, only=only):
         print(json.dumps(outcome, indent=2) + "\n" if as_json else readable(outcome), end="")
 
 

@@ -21,6 +21,7 @@ class Request:
     resume: bool = False
     overwrite: bool = False
     trial: bool = False
+    from_checkpoint: Path | None = None
 
     def folders(self) -> list[RunFolder]:
         """The top folder, if there are several stages, and then each stage's."""

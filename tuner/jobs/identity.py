@@ -54,6 +54,7 @@ def describe(written: Recipe, schedule: Schedule, data: Prepared, chat: Chat, pl
         "contents": contents,
         "code": user_code.digests(recipe.named_code()),
         "vocabulary": placement.sampled_vocabulary(len(chat.tokenizer)),
+        "critic_from_reward": placement.critic_from_reward,
         "accumulation": written.train.gradient_accumulation_steps,
         "total_steps": schedule.total_steps,
         "warmups": {"warmup_steps": schedule.warmup_steps, "critic_warmup_steps": schedule.critic_warmup_steps},
@@ -71,12 +72,17 @@ def with_earlier_batch(recipe: Recipe, earlier: dict[str, Any] | None) -> Recipe
     return recipe
 
 
+def changed_settings(one: dict[str, Any], other: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Both values of each key that decides a number, and differs between two dumped recipes."""
+    before, now = _arithmetic(one), _arithmetic(other)
+    return {key: (before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)}
+
+
 def differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     """Say, key by key, why two identities would give other numbers."""
-    before, now = _arithmetic(one), _arithmetic(other)
-    keys = [key for key in before | now if before.get(key) != now.get(key)]
+    settings = changed_settings(one["recipe"], other["recipe"])
     inputs = [key for key in one["inputs"] | other["inputs"] if one["inputs"].get(key) != other["inputs"].get(key)]
-    found = [f"{key}: was {before.get(key)}, and is now {now.get(key)}." for key in keys]
+    found = [f"{key}: was {before}, and is now {now}." for key, (before, now) in settings.items()]
     for key in inputs:
         what = (
             "its tokens differ (from the files, model.chat_template or the tokenizer)"
@@ -97,7 +103,11 @@ def require_continuation(earlier: dict[str, Any], own: dict[str, Any]) -> None:
         key = "train.max_steps" if own["recipe"]["train"]["max_steps"] else "train.epochs"
         problems.append(f"{key}: the run had {earlier['total_steps']} steps. It can be lengthened, but not shortened.")
     if problems:
-        raise InputError(*problems, "--resume needs the same run. Undo the change, or use another output_dir.")
+        raise InputError(
+            *problems,
+            "--resume needs the same run. Undo the change, or branch the run: in place of --resume, "
+            f"add --from {Path(own['recipe']['output_dir'], 'checkpoints', 'step-N')} and another output_dir.",
+        )
 
 
 def changed_code(earlier: dict[str, Any], own: dict[str, Any]) -> list[str]:
@@ -105,8 +115,8 @@ def changed_code(earlier: dict[str, Any], own: dict[str, Any]) -> list[str]:
     return [name for name, digest in earlier.get("code", {}).items() if own["code"].get(name) != digest]
 
 
-def _arithmetic(identity: dict[str, Any]) -> dict[str, Any]:
-    flat = _flattened(Recipe.model_validate(identity["recipe"]).model_dump(mode="json"))  # new keys get defaults
+def _arithmetic(recipe: dict[str, Any]) -> dict[str, Any]:
+    flat = _flattened(Recipe.model_validate(recipe).model_dump(mode="json"))  # new keys get defaults
     kept = {
         key: value
         for key, value in flat.items()

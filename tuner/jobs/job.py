@@ -1,13 +1,13 @@
 """All that can be known about a stage without its weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tuner.data.chat import Chat, load_chat
 from tuner.data.prepare import Prepared, prepare
 from tuner.distributed import world
 from tuner.distributed.nodes import Topology
-from tuner.jobs import identity
+from tuner.jobs import branching, identity
 from tuner.jobs.resolve import resolve
 from tuner.models.placement import place_roles
 from tuner.models.specs import Placement
@@ -34,7 +34,7 @@ class Job:
 
 
 def make_job(name: str, written: Recipe, topology: Topology, earlier: dict[str, Any] | None = None) -> Job:
-    """`earlier` is the identity of the run that is being resumed. A job that does not continue it is refused."""
+    """`earlier` is the identity of the run to resume or to branch. A job that cannot follow it is refused."""
     written = apply_user_config(written, None if earlier else topology.world_size)  # a resume may have other ranks
     recipe = resolve(identity.with_earlier_batch(written, earlier), topology.world_size, world.on_gpu())
     chat = load_chat(recipe.model)
@@ -43,10 +43,13 @@ def make_job(name: str, written: Recipe, topology: Topology, earlier: dict[str, 
     hardware = Hardware.here(topology.world_size, topology.nproc)
     setup = settled(Setup(recipe, placement, measure(placement), hardware, data))
     recipe = setup.recipe
-    schedule = Schedule.of(recipe, len(data.train))
-    if earlier:  # shares of the run keep the length that they first had
-        schedule = replace(schedule, **earlier["warmups"])
-    own = identity.describe(written, schedule, data, chat, placement)
+    branch = branching.branch_of(earlier, recipe, data.train) if earlier else None
+    schedule = Schedule.of(recipe, len(data.train), branch)
     if earlier:
+        schedule = branching.with_warmups(schedule, earlier)
+    own = identity.describe(written, schedule, data, chat, placement) | {"branch": branch}
+    if earlier and "leaving" in earlier:
+        branching.require_possible(earlier, own, schedule, placement)
+    elif earlier:
         identity.require_continuation(earlier, own)
     return Job(name, recipe, topology, chat, data, placement, schedule, own, setup)

@@ -14,6 +14,7 @@ from tuner import console
 from tuner.distributed import launch, signals, world
 from tuner.distributed.nodes import Topology, topology_of
 from tuner.errors import InputError, Stopped
+from tuner.jobs import branching, origins
 from tuner.jobs.folders import Request, SupersededFolders, check_folders, earlier_identity, is_finished
 from tuner.jobs.preflight import check_stage
 from tuner.jobs.worker import Task, run_tasks
@@ -22,6 +23,7 @@ from tuner.models.loading import check_base_layers
 from tuner.models.specs import BackboneSpec
 from tuner.recipe import checks
 from tuner.recipe.loading import Pipeline
+from tuner.runs.checkpoint import Checkpoint
 from tuner.runs.contents import RECIPE
 from tuner.runs.folder import RunFolder
 from tuner.user_code import ScriptObjects
@@ -29,9 +31,16 @@ from tuner.user_code import ScriptObjects
 T = TypeVar("T")
 
 
-def train(pipeline: Pipeline, *, resume: bool = False, overwrite: bool = False, only: str | None = None) -> None:
+def train(
+    pipeline: Pipeline,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    only: str | None = None,
+    from_checkpoint: Path | None = None,
+) -> None:
     """Run every stage, or `only` one, and print the folder of each result."""
-    run_command([Request(pipeline, tuple(pipeline.selected(only)), resume, overwrite)])
+    run_command([Request(pipeline, tuple(pipeline.selected(only)), resume, overwrite, from_checkpoint=from_checkpoint)])
 
 
 def train_all(pipelines: Sequence[Pipeline], *, resume: bool = False, overwrite: bool = False) -> None:
@@ -40,6 +49,7 @@ def train_all(pipelines: Sequence[Pipeline], *, resume: bool = False, overwrite:
 
 
 def run_command(requests: list[Request]) -> None:
+    requests = [origins.from_its_stage(request) for request in requests]
     if run_requests(requests, _command):
         print(*(Path(request.pipeline.stages[name].final) for request in requests for name in request.names), sep="\n")
 
@@ -89,6 +99,7 @@ def _prepare(request: Request, first: Topology, locks: ExitStack) -> list[Task]:
                 folder.clear()
         if not request.pipeline.multi:
             return None
+        origins.copy_stages(request.pipeline, lent)
         if kept and not request.resume:
             return SupersededFolders(folders[0], request.pipeline.dump(), folders[2:])
         folders[0].write_recipe(request.pipeline.dump())
@@ -96,11 +107,15 @@ def _prepare(request: Request, first: Topology, locks: ExitStack) -> list[Task]:
 
     claimed: list[Path] = []
     on_first_node(claim)
-    tasks = _check_stages(request)
-    return [replace(tasks[0], superseded=on_first_node(start)), *tasks[1:]]
+    folder = RunFolder(request.pipeline.stages[request.names[0]].output_dir)
+    origin = origins.origin_of(folder, request.from_checkpoint, request.resume)
+    lent = world.on_leader(lambda: origins.earlier_stages(request, origin) if origin else {})
+    tasks = _check_stages(replace(request, pipeline=origins.reading(request.pipeline, lent)), origin)
+    tasks = [replace(task, recipe=request.pipeline.stages[task.name]) for task in tasks]
+    return [replace(tasks[0], superseded=on_first_node(start), origin=origin.path if origin else None), *tasks[1:]]
 
 
-def _check_stages(request: Request) -> list[Task]:
+def _check_stages(request: Request, origin: Checkpoint | None) -> list[Task]:
     pipeline = request.pipeline
     if problems := pipeline.missing_inputs(request.names):
         raise InputError(*problems)
@@ -114,8 +129,9 @@ def _check_stages(request: Request) -> list[Task]:
             console.warn(warning)
         earlier = earlier_identity(folder) if request.resume else None
         awaited = [key for key, link in pipeline.links(name).items() if link.name in pending]
+        leaving = branching.leaving(origin) if origin and name == request.names[0] else None
         try:
-            job = check_stage(pipeline, name, topology, awaited, earlier)
+            job = check_stage(pipeline, name, topology, awaited, leaving or earlier)
         except InputError as error:
             problems += error.problems
             pending.add(name)
@@ -130,13 +146,18 @@ def _check_stages(request: Request) -> list[Task]:
         tasks.append(Task(name, recipe, topology, request.resume, request.trial, ScriptObjects(recipe.named_code())))
     if problems:
         raise InputError(*problems)
+    fetch_weights(specs)
+    return tasks
+
+
+def fetch_weights(specs: list[BackboneSpec]) -> None:
+    """Call this before the ranks start: here progress bars show, and no launch.timeout is running."""
     bases = {(spec.name, spec.revision): spec for spec in specs}
-    for base, spec in bases.items():  # here, where progress bars show and no rank's launch.timeout is running
+    for base, spec in bases.items():
         stored.download_weights(*base)
         weight_files.stored_tensors(spec)
     for spec in specs:
         check_base_layers(spec)
-    return tasks
 
 
 def _ignored_launch_keys(nproc: int | None, topology: Topology) -> list[str]:

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from tuner import __version__, console
 from tuner.distributed import signals, world
 from tuner.distributed.nodes import Topology
 from tuner.errors import InputError, StoppedAndSaved
-from tuner.jobs import folders, identity, summary, trial
+from tuner.jobs import branching, folders, identity, summary, trial
 from tuner.jobs.job import Job, make_job
 from tuner.models.roles import PlacedModels, engine_config
 from tuner.recipe.schema import Recipe
 from tuner.runs import phases
+from tuner.runs.checkpoint import Checkpoint
 from tuner.runs.folder import NEW_LOG, Row, RunFolder
 from tuner.runs.journal import TakeOver, open_journal
 from tuner.runs.logs import logging_to
@@ -34,6 +36,7 @@ class Task:
     trial: bool = False
     script_objects: ScriptObjects | None = None
     superseded: folders.SupersededFolders | None = None
+    origin: Path | None = None  # the checkpoint that a branch starts from, until it has one of its own
 
 
 @cache
@@ -58,8 +61,11 @@ def run_task(task: Task) -> None:
     folder = RunFolder(task.recipe.output_dir)
     resume = task.resume and not world.on_leader(folder.is_retired)
     earlier = world.on_leader(lambda: folders.earlier_identity(folder) if resume else None)
+    origin = Checkpoint(task.origin) if task.origin else None
+    if origin:
+        origin.verify_state()
     replacing = not resume and world.on_leader(lambda: bool(task.superseded or folder.own_paths()))
-    job = make_job(task.name, task.recipe, task.topology, earlier)
+    job = make_job(task.name, task.recipe, task.topology, branching.leaving(origin) if origin else earlier)
     world.on_leader(folder.set_status)  # run.json comes first: it marks what follows as tuner's own
     _require_agreement(job, folder)
     if task.trial:
@@ -69,7 +75,7 @@ def run_task(task: Task) -> None:
     def take_over(metrics: list[Row]) -> None:
         if task.superseded:
             task.superseded.clear()
-        folder.replace(metrics)
+        folder.replace(metrics, branch=job.identity["branch"])
         _describe_run(job, folder)
 
     with logging_to(folder.logs, NEW_LOG if replacing else ""):
@@ -79,23 +85,27 @@ def run_task(task: Task) -> None:
         else:
             for file in identity.changed_code(earlier or {}, job.identity):
                 console.warn(f"{file} has changed since the checkpoint, so later steps may not match earlier ones.")
-            run_job(job, folder, take_over if replacing else None)
+            run_job(job, folder, take_over if replacing else None, origin)
 
 
-def run_job(job: Job, folder: RunFolder, take_over: TakeOver | None = None) -> None:
+def run_job(job: Job, folder: RunFolder, take_over: TakeOver | None = None, origin: Checkpoint | None = None) -> None:
     """With `take_over`, the run in the folder stays as it is until this one has taken a step."""
-    checkpoint = None if take_over else folders.starting_point(folder)
+    checkpoint = (None if take_over else folders.starting_point(folder)) or origin
     step = checkpoint.step if checkpoint else 0
     if not take_over:
         world.on_leader(lambda: _describe_run(job, folder))
     summary.before_loading(job, step)
+    if origin:
+        branching.say_what_changed(origin.state, job.identity, job.schedule)
     phases.seconds.clear()
     phases.reset_peak_memory()
     steps = job.schedule.total_steps
     with open_journal(folder, job.name, job.recipe, step, steps, take_over) as journal, loaded(job) as stage:
         summary.after_loading(stage)
         loop = Loop(stage, folder, journal, job.identity)
-        if checkpoint:
+        if origin:
+            loop.resume(origin, branching.stage_state(origin.state, job.recipe, stage.state()))
+        elif checkpoint:
             loop.resume(checkpoint)
         loop.run()
     summary.at_the_end(job, folder)
@@ -114,10 +124,9 @@ def loaded(job: Job) -> Iterator[Stage]:
 
 def _describe_run(job: Job, folder: RunFolder) -> None:
     steps, ranks, kind = job.schedule.total_steps, job.topology.world_size, job.recipe.kind
-    folder.set_status(
-        status="running", stage=kind.name, scores=kind.scores, total_steps=steps, ranks=ranks, tuner_version=__version__
-    )
-    folder.write_recipe(job.recipe.dump())
+    own = {"stage": kind.name, "scores": kind.scores, "total_steps": steps, "branch": job.identity["branch"]}
+    folder.set_status(status="running", **own, ranks=ranks, tuner_version=__version__)
+    folder.write_recipe(job.recipe.dump(), is_branch=bool(own["branch"]))
     configs = {name: engine_config(spec, job.recipe, ranks) for name, spec in job.placement.backbones.items()}
     folder.write_engine_configs({name: config for name, config in configs.items() if config})
 
@@ -139,5 +148,7 @@ def _require_agreement(job: Job, folder: RunFolder) -> None:
         problems = identity.differences(views[0][0], own)
         if (own["total_steps"], own_layout) != (views[0][0]["total_steps"], views[0][1]):
             problems.append("The run's length, ZeRO stage or rollout mode differs, or what an `auto` size came to.")
+        if (own["branch"] or {}).get("sha256") != (views[0][0]["branch"] or {}).get("sha256"):
+            problems.append("--from: it is another checkpoint.")
         if problems:
             raise InputError(f"The recipe or inputs of {node} differ from node 0's.", *problems)

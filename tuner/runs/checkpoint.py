@@ -75,6 +75,11 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return self._manifest["state"]
 
+    @property
+    def digest(self) -> str:
+        """Tells it from any other checkpoint, wherever it lies."""
+        return _digest(self._manifest)
+
     def verify(self, together: bool = False) -> None:
         """Raise DamagedError unless it can be loaded as a model. With `together`, all ranks share the reading.
 

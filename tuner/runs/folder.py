@@ -22,6 +22,7 @@ from tuner.runs.jsonl import Row, iter_rows, read_rows
 from tuner.runs.trackers import TRACKER_FILES
 
 _RECIPE_HEADER = "# Written by tuner. Training this recipe again repeats the run.\n"
+_BRANCH_HEADER = "# It is a branch, so add --from with the checkpoint that run.json names.\n"
 _ROW_FILES = (METRICS, SAMPLES, EVAL_SAMPLES)
 _OWN_FILES = (*_ROW_FILES, STATUS, FINAL, *TRACKER_FILES, RECIPE)
 _OWN_NAMES = {
@@ -87,7 +88,7 @@ class RunFolder:
     def is_retired(self) -> bool:
         return bool(self.status().get("retired"))
 
-    def replace(self, metrics: list[Row]) -> None:
+    def replace(self, metrics: list[Row], **status: Any) -> None:
         """Replace the old run by a new one. The new metrics are written before the old weights are removed."""
         self.retire()
         files.write_lines(self.path / METRICS, map(_line, metrics))
@@ -97,7 +98,7 @@ class RunFolder:
         files.remove_leftovers(self.path, self.checkpoints)
         for log in [log for kind in ("rank", "vllm") for log in self.logs.glob(f"{NEW_LOG}{kind}-*.log")]:
             log.rename(log.with_name(log.name.removeprefix(NEW_LOG)))
-        files.write_json(self.path / STATUS, {})
+        files.write_json(self.path / STATUS, status)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -116,8 +117,8 @@ class RunFolder:
                 console.warn(f"{self.path} is on a file system without locks. Keep other runs out of it.")
             yield
 
-    def write_recipe(self, recipe: dict[str, Any]) -> None:
-        files.write_text(self.path / RECIPE, _RECIPE_HEADER + dump_yaml(recipe))
+    def write_recipe(self, recipe: dict[str, Any], is_branch: bool = False) -> None:
+        files.write_text(self.path / RECIPE, _RECIPE_HEADER + _BRANCH_HEADER * is_branch + dump_yaml(recipe))
 
     def write_engine_configs(self, configs: dict[str, Row]) -> None:
         """Write each engine's DeepSpeed config. `configs` is keyed by the role that names the engine."""
@@ -132,7 +133,7 @@ class RunFolder:
             status = json.loads((path.exists() and path.read_bytes().strip()) or "{}")
             if isinstance(status, dict):
                 return status
-        raise InputError(f"{path}: not a JSON object. If it is the run's own, empty it: no resume needs its content.")
+        raise InputError(f"{path}: not a JSON object. If it is the run's own, empty it: no checkpoint needs it.")
 
     def set_status(self, **fields: Any) -> None:
         files.write_json(self.path / STATUS, self.status() | fields)

@@ -41,7 +41,7 @@ class _Leader(Journal):
     def record(self, row: Row, samples_file: str, samples: list[Row]) -> None:
         self._rows.append(row)
         self._unwritten.append((row, samples_file, samples))
-        if row["step"] or not self._take_over:
+        if not (self._take_over and health.is_evaluation(row)):
             self._write()
         (self._display.evaluation if health.is_evaluation(row) else self._display.step)(row)
         if row.get("skipped"):

@@ -1,4 +1,4 @@
-"""`tuner chat`: a conversation with a result, streamed."""
+"""`tuner chat`: a conversation with a model, streamed."""
 
 import sys
 from collections.abc import Iterator, Sequence

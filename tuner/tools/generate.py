@@ -17,6 +17,7 @@ from tuner.distributed import launch
 from tuner.distributed.nodes import topology_of
 from tuner.errors import InputError
 from tuner.recipe.kinds import REWARD, SFT
+from tuner.recipe.schema import Model
 from tuner.runs.logs import without_logs
 from tuner.runs.phases import phase
 from tuner.tools import inference
@@ -34,8 +35,9 @@ _SAMPLING_KEYS = (*inference.LAYOUT_KEYS, *inference.VLLM_KEYS, "data.prompt_wor
 def generate(
     result: Result, file: str, sampling: Sampling, *, compare: bool = False, overrides: Sequence[str] = ()
 ) -> list[Output] | None:
-    """Return one object for each row, in the file's order; None in all processes but the first."""
-    result = inference.reading(inference.on_these_devices(result), file)
+    """Return one object for each answer, in the file's order; None in all processes but the first."""
+    of_model = [text for text in overrides if text.startswith("model.")]  # first, since its context sets the limits
+    result = inference.reading(inference.on_these_devices(result), file).overridden(of_model, inference.MODEL_KEYS)
     if result.is_reward_model:
         if compare or sampling != Sampling(system=sampling.system):
             raise InputError(f"{result.path} is a reward model. It scores rows: remove --compare and sampling flags.")
@@ -43,21 +45,24 @@ def generate(
         result = sampling.with_system(result).overridden(overrides, (*_KEYS, "train.micro_batch_*"))
     else:
         result = sampling.applied_to(result).overridden(overrides, (*_KEYS, *_SAMPLING_KEYS))
-    topology = topology_of(result.recipe.launch)
-    rows = launch.run(topology, _score if result.is_reward_model else partial(_answer, compare=compare), result)
+    topology, start = topology_of(result.recipe.launch), result.first_model() if compare else None
+    rows = launch.run(topology, _score if result.is_reward_model else partial(_answer, start=start), result)
     return rows if topology.shows_outcome() else None
 
 
 @without_logs()
-def _answer(result: Result, compare: bool) -> list[Output]:
-    session = Inference.of(result, result.first_model() if compare else None)
+def _answer(result: Result, start: Model | None) -> list[Output]:
+    session = Inference.of(result, start)
     recipe, chat = session.recipe, session.chat
     data = prepare(recipe, chat)
     session = session.planned(data.train)
     inference.say_what_was_left(data.report)
-    examples = list(data.train)
-    requests = session.requests(examples)
-    rows: list[Output] = [{"origin": one.origin, "prompt": one.prompt} for one in examples]
+    prompts, count = list(data.train), recipe.rollout.eval_samples
+    requests, examples = session.requests(prompts, count), [one for one in prompts for _ in range(count)]
+    rows: list[Output] = [
+        {"origin": one.origin, "prompt": one.prompt} | ({"sample": index % count} if count > 1 else {})
+        for index, one in enumerate(examples)
+    ]
     with session.loaded() as roles, phase("rollout"):
         for label, role in roles.items():
             prefix, responses = "start_" if label == START else "", session.answers(role, requests, label)
@@ -130,7 +135,7 @@ def readable(rows: list[Output]) -> str:
 
 
 def _parts(row: Output) -> Iterator[tuple[str, str]]:
-    prompt: str | list[Message] = row["prompt"]
+    prompt: str | list[Message] = [] if row.get("sample") else row["prompt"]  # shown above its first answer
     if isinstance(prompt, str):
         yield "prompt", prompt
     else:

@@ -103,9 +103,12 @@ class Inference:
             yield roles
         self.models.close()
 
-    def requests(self, rows: Sequence[Example]) -> list[Request]:
-        """With the random streams and the vocabulary of training's evaluation."""
-        return requests_for([row.sequences[0].ids for row in rows], self.recipe.seed, self.vocabulary)
+    def requests(
+        self, rows: Sequence[Example], per_prompt: int = 1, temperature: float | None = None, step: int = 0
+    ) -> list[Request]:
+        """With the vocabulary and the random streams of training. Those of step 0 are its evaluation's."""
+        prompts = [row.sequences[0].ids for row in rows]
+        return requests_for(prompts, self.recipe.seed, self.vocabulary, step, per_prompt, temperature)
 
     def answers(self, role: Role, requests: list[Request], label: str = "") -> list[Response]:
         """Return a role's responses. With a `label`, say how far it has got."""
@@ -115,9 +118,7 @@ class Inference:
             for first in range(0, len(requests), _ROWS_AT_ONCE):
                 part = requests[first : first + _ROWS_AT_ONCE]
                 if label:
-                    console.say(
-                        f"{label}: answering prompts {first + 1:,} to {first + len(part):,} of {len(requests):,}"
-                    )
+                    console.say(f"{label}: writing answers {first + 1:,} to {first + len(part):,} of {len(requests):,}")
                 responses = generator.generate(part)
                 spot_check(self.recipe, role, generator, part, responses)
                 answers += responses
@@ -204,7 +205,7 @@ def say_what_was_left(report: Report) -> None:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The flags of chat and generate. What is not given is as an RL run sampled, and greedy for other runs."""
+    """The flags of chat and generate. What is not given is as an RL run sampled, else greedy for one answer."""
 
     max_new_tokens: int | None = None
     temperature: float | None = None
@@ -214,6 +215,7 @@ class Sampling:
     stop: list[str] | None = None
     seed: int | None = None
     system: str | None = None
+    n: int | None = None  # answers to each prompt
 
     def applied_to(self, result: Result) -> Result:
         """Return the result with a recipe that only reads prompts and samples."""
@@ -222,11 +224,17 @@ class Sampling:
         filters = given.keys() & {"top_p", "top_k"}
         if self.temperature == 0 and filters:
             raise InputError("--temperature 0 takes the likeliest token, so --top-p and --top-k have no effect.")
-        if self.temperature == 0 or not (recipe.is_rl or self.temperature or filters):
+        if self.n is not None and self.n < 1:
+            raise InputError(f"-n: must be at least 1, not {self.n}.")
+        count = self.n or 1
+        if self.temperature == 0 or not (recipe.is_rl or self.temperature or filters or count > 1):
             given |= {"temperature": 1.0, "top_k": 1}
         if not recipe.is_rl:
             given.setdefault("max_new_tokens", min(DEFAULT_NEW_TOKENS, (context or 2**30) // 2))
         rollout = changed(recipe, {f"rollout.{key}": value for key, value in given.items()}).rollout
+        rollout.eval_samples, rollout.eval_temperature = count, None  # by which `auto` sizes its batches
+        if count > 1 and rollout.top_k == 1:
+            raise InputError("-n: greedy answers are all alike. Give a --temperature above 0, and no --top-k of 1.")
         if context and rollout.max_new_tokens >= context:
             raise InputError(f"--max-new-tokens: leave room for a prompt in the model's context of {context} tokens.")
         recipe = Recipe.model_validate(recipe.as_kind(GENERATE).dump()).as_kind(GENERATE)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tuner import console
+from tuner.data.examples import Example
 from tuner.distributed import signals, world
 from tuner.errors import RunError, StepError, Stopped, StoppedAndSaved
 from tuner.runs.checkpoint import Checkpoint, checkpoints_in
@@ -30,9 +31,9 @@ class Loop:
         self.step = self._saved_step = 0
         self._saved_at = time.monotonic()
 
-    def resume(self, checkpoint: Checkpoint) -> None:
+    def resume(self, checkpoint: Checkpoint, stage_state: dict[str, Any] | None = None) -> None:
         with phase("load"):
-            saving.restore(self.stage, checkpoint)
+            saving.restore(self.stage, checkpoint, stage_state)
         self.step = self._saved_step = checkpoint.step
 
     def run(self) -> None:
@@ -81,9 +82,9 @@ class Loop:
         if examples is None or not self.schedule.evaluates_at(self.step):
             return
         self._stop_if_asked()
-        with self._saving_on_failure(), torch.no_grad(), self.stage.policy.evaluating():
-            metrics = self.stage.evaluate(list(examples))
-        row = {f"eval_{name}": value for name, value in ({"rows": len(examples)} | _plain(metrics)).items()}
+        with self._saving_on_failure():
+            metrics = evaluation(self.stage, list(examples))
+        row = {f"eval_{name}": value for name, value in ({"rows": len(examples)} | metrics).items()}
         self.journal.record({"step": self.step} | row, EVAL_SAMPLES, self.stage.samples)
         if self.train.keep_best in row and world.on_leader(lambda: self._best_step() == self.step):
             self._save()
@@ -129,6 +130,11 @@ class Loop:
         rows = [row for row in self.journal.rows() if row["step"] in candidates and row.get(metric) is not None]
         best = min if metric.endswith(("loss", "kl")) else max
         return best(rows, key=lambda row: row[metric])["step"] if rows else None
+
+
+def evaluation(stage: Stage, rows: list[Example]) -> dict[str, Any]:
+    with torch.no_grad(), stage.policy.evaluating():
+        return _plain(stage.evaluate(rows))
 
 
 def _plain(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -48,21 +48,23 @@ def save_final(stage: Stage, path: Path, step: int, state: dict[str, Any]) -> No
         seal(draft, step, {}, state)
 
 
-def restore(stage: Stage, checkpoint: Checkpoint) -> None:
+def restore(stage: Stage, checkpoint: Checkpoint, state: dict[str, Any] | None = None) -> None:
+    """A branch has a `state` for the stage. It may also have left fp16, or begun a moving average."""
     for owner, role in stage.setting.models.trained().items():
         parameters = role.backbone.trained()
         if differing := set(parameters) ^ set(checkpoint.names(f"{owner}.{WEIGHT}")):
             raise InputError(
                 f"{checkpoint.path} holds other weights than this recipe trains, such as {min(differing)}."
             )
-        role.engine.restore_counters(checkpoint.state["engines"][owner], role.any_loss)
+        saved = checkpoint.state["engines"][owner]
+        role.engine.restore_counters(saved if role.engine.scales_loss else saved | {"loss_scale": {}}, role.any_loss)
         role.engine.settle()
         for kind in (WEIGHT, *MOMENTS) if role.engine.steps else (WEIGHT,):
             for name, parameter in parameters.items():
                 role.engine.write(parameter, kind, checkpoint.read(f"{owner}.{kind}", name))
     if stage.average:
-        stage.average.load(partial(checkpoint.read, AVERAGE))
-    stage.restore(checkpoint.state["stage"])
+        stage.average.load(partial(checkpoint.read, AVERAGE if checkpoint.names(AVERAGE) else f"policy.{WEIGHT}"))
+    stage.restore(checkpoint.state["stage"] if state is None else state)
 
 
 def _pieces(parameters: dict[str, nn.Parameter], read: Reader) -> list[Piece]:

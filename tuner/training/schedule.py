@@ -1,8 +1,9 @@
 """Which rows each step takes, its learning rate, and when to save and evaluate: all functions of the step's number."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -24,15 +25,37 @@ class RowOrder:
     per_step: int
     seed: int
     shuffle: bool
+    # A branch begins after this many steps, and this many rows over all epochs.
+    first_step: int = field(default=0, kw_only=True)
+    first_row: int = field(default=0, kw_only=True)
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.rows / self.per_step)
 
     def indices(self, step: int) -> list[int]:
-        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        if step <= self.first_step:
+            return []
+        epoch, row = divmod(self.rows_done(step - 1), self.rows)
         order = permutation(self.rows, self.seed, "rows", epoch) if self.shuffle else range(self.rows)
-        return [int(index) for index in order[place * self.per_step : (place + 1) * self.per_step]]
+        return [int(index) for index in order[row : row + self.per_step]]
+
+    def rows_done(self, step: int) -> int:
+        """After a step, over all epochs."""
+        epochs, end = self._first_epochs_end()
+        if step < end:
+            return self.first_row + (step - self.first_step) * self.per_step
+        more, place = divmod(step - end, self.steps_per_epoch)
+        return (epochs + more) * self.rows + place * self.per_step
+
+    def last_step(self, epochs: float) -> int:
+        done, end = self._first_epochs_end()
+        return end + _rounded_up(epochs * self.steps_per_epoch) - done * self.steps_per_epoch
+
+    def _first_epochs_end(self) -> tuple[int, int]:
+        """The epochs and the steps that are done when the epoch of the first row ends."""
+        epoch, row = divmod(self.first_row, self.rows)
+        return epoch + 1, self.first_step + math.ceil((self.rows - row) / self.per_step)
 
 
 @dataclass(frozen=True)
@@ -44,12 +67,14 @@ class Schedule:
     critic_warmup_steps: int
 
     @classmethod
-    def of(cls, recipe: Recipe, rows: int) -> "Schedule":
+    def of(cls, recipe: Recipe, rows: int, branch: dict[str, Any] | None = None) -> "Schedule":
         train = recipe.train
         per_step = recipe.rollout.prompts_per_step if recipe.is_rl else train.global_batch_size
         assert per_step, "the recipe is not resolved"
         order = RowOrder(rows, per_step, recipe.seed, recipe.data.shuffle)
-        total = train.max_steps or _rounded_up(train.epochs * order.steps_per_epoch)
+        if branch:
+            order = replace(order, first_step=branch["step"], first_row=branch["rows"])
+        total = train.max_steps or order.last_step(train.epochs)
         return cls(recipe, order, total, _count(train.warmup_steps, total), _count(recipe.critic.warmup_steps, total))
 
     def rates(self, step: int) -> dict[str, float]:
@@ -63,7 +88,8 @@ class Schedule:
         return self._is_due(step, self.recipe.train.save_steps)
 
     def evaluates_at(self, step: int) -> bool:
-        return self._is_due(step, self.recipe.train.eval_steps) if step else self.recipe.train.eval_at_start
+        train = self.recipe.train
+        return self._is_due(step, train.eval_steps) if step > self.order.first_step else train.eval_at_start
 
     def _is_due(self, step: int, every: float | None) -> bool:
         return step == self.total_steps or bool(every and step % _count(every, self.total_steps) == 0)

@@ -1,4 +1,4 @@
-"""`tuner eval`: measure a result, beside the model that its stage started from."""
+"""`tuner eval`: measure a result beside the model that its stage started from, or a recipe's start alone."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -7,15 +7,21 @@ from typing import Any
 from tuner import console
 from tuner.data.prepare import Examples, Prepared, prepare
 from tuner.distributed import launch, world
-from tuner.distributed.nodes import topology_of
+from tuner.distributed.nodes import Topology, topology_of
 from tuner.errors import InputError
+from tuner.jobs.pipeline import fetch_weights
+from tuner.jobs.preflight import check_stage
+from tuner.jobs.worker import Task
+from tuner.recipe.schema import Model, Train
 from tuner.runs.logs import without_logs
 from tuner.runs.phases import phase
 from tuner.tools import inference
 from tuner.tools.evaluation.intervals import CONFIDENCE
-from tuner.tools.evaluation.measures import Trial, measure
+from tuner.tools.evaluation.measures import Metric, Trial, measure
+from tuner.tools.evaluation.start import measure_start
 from tuner.tools.inference import RESULT, START, Inference
 from tuner.tools.results import Result
+from tuner.tools.untrained import RecipeStart
 from tuner.training.batching import Batcher
 from tuner.training.schedule import Schedule
 from tuner.training.stage import Setting
@@ -25,6 +31,7 @@ Outcome = dict[str, Any]
 
 _KEYS = (*inference.MODEL_KEYS, *inference.ROW_KEYS, "launch.*", "train.micro_batch_*")
 _RL_KEYS = ("reward.*", "rollout.*", "data.prompt_words")
+_BOOKKEEPING = ("report_to", "project", "run_name", "keep_best", "eval_steps", "eval_at_start")
 
 
 def evaluate(result: Result, file: str | None = None, overrides: Sequence[str] = ()) -> Outcome | None:
@@ -33,12 +40,35 @@ def evaluate(result: Result, file: str | None = None, overrides: Sequence[str] =
     allowed = (*_KEYS, *(_RL_KEYS if result.recipe.is_rl else ()))
     if file:
         result = inference.reading(result, file).overridden(overrides, allowed)
+    elif isinstance(result, RecipeStart):
+        result = result.overridden(overrides, allowed)
     else:
         result = _held_out(result, overrides, allowed)
     topology = topology_of(result.recipe.launch)
-    functions = ScriptObjects(one.name for one in result.recipe.reward.functions)
-    outcome = launch.run(topology, _measure, result, file, functions)
+    if isinstance(result, RecipeStart):
+        outcome = _of_recipe(result, file, topology)
+    else:
+        functions = ScriptObjects(one.name for one in result.recipe.reward.functions)
+        outcome = launch.run(topology, _measure, result, file, functions)
     return outcome if topology.shows_outcome() else None
+
+
+def _of_recipe(start: RecipeStart, file: str | None, topology: Topology) -> Outcome:
+    recipe, model = start.recipe, start.recipe.model
+    # These keys serve a run, and may need rows whose place a file has taken.
+    recipe.train = recipe.train.model_copy(update={key: getattr(Train(), key) for key in _BOOKKEEPING})
+    if file and recipe.ppo.ptx_coef:
+        recipe.ppo.ptx_coef = 0.0
+    if recipe.reference.precompute:  # it would read every step's rows
+        recipe.reference.precompute = False
+    if topology.external:
+        world.join(topology.timeout)
+    job = check_stage(replace(start.pipeline, stages={start.name: recipe}), start.name, topology, [], None, saves=False)
+    fetch_weights(list(job.placement.backbones.values()))
+    task = Task(start.name, recipe, topology, script_objects=ScriptObjects(recipe.named_code()))
+    source, rows, estimates = launch.run(topology, measure_start, task, file)
+    metrics = {name: {RESULT: estimate} for name, estimate in estimates.items()}
+    return _outcome(start, model.adapter or model.name_or_path, None, source, rows, metrics)
 
 
 def _held_out(result: Result, overrides: Sequence[str], allowed: Sequence[str]) -> Result:
@@ -63,13 +93,19 @@ def _measure(result: Result, file: str | None, _script_objects: object) -> Outco
     console.say(f"Evaluating {result.path} on {len(rows):,} rows, with {world.size()} rank{'s' * (world.size() > 1)}")
     with session.loaded() as roles, phase("scoring"):
         metrics = measure(Trial(session, setting, roles, rows, Batcher(recipe.train)))
+    return _outcome(result, str(result.path), start, file or "held out", len(rows), metrics)
+
+
+def _outcome(
+    result: Result, name: str, start: Model | None, source: str, rows: int, metrics: dict[str, Metric]
+) -> Outcome:
     return {
-        "result": str(result.path),
-        "stage": recipe.kind.name,
+        "result": name,
+        "stage": result.recipe.kind.name,
         "step": result.step,
         "start": start and (start.adapter or start.name_or_path),
-        "data": file or "held out",
-        "rows": len(rows),
+        "data": source,
+        "rows": rows,
         "confidence": CONFIDENCE,
         "metrics": {name: {key: asdict(value) for key, value in metric.items()} for name, metric in metrics.items()},
     }
@@ -92,10 +128,12 @@ def readable(outcome: Outcome) -> str:
     table = [["", *columns]]
     table += [[name, *(_cell(metric.get(column), column) for column in columns)] for name, metric in metrics.items()]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    step = f", step {outcome['step']}" if outcome["step"] else ""
+    step = {None: "", 0: ", before training"}.get(outcome["step"], f", step {outcome['step']}")
     lines = [f"result: {outcome['result']} ({outcome['stage']}{step})"]
     lines += [f"start:  {outcome['start']}"] if outcome["start"] else []
-    lines += [f"rows:   {outcome['rows']:,} ({outcome['data']}); {outcome['confidence']:.0%} intervals in brackets", ""]
+    has_intervals = any(one["low"] is not None for metric in metrics.values() for one in metric.values())
+    brackets = f"; {outcome['confidence']:.0%} intervals in brackets" * has_intervals
+    lines += [f"rows:   {outcome['rows']:,} ({outcome['data']}){brackets}", ""]
     lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     return console.printable("\n".join(lines)) + "\n"
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tuner import console
 from tuner.data.examples import Example
@@ -16,12 +15,13 @@ from tuner.stages.dpo import TIE
 from tuner.stages.reference import answer_log_probs
 from tuner.stages.reward_functions import Completion
 from tuner.stages.scoring import Scorer
+from tuner.tools.evaluation import responses
 from tuner.tools.evaluation.intervals import Estimate, mean, share
+from tuner.tools.evaluation.responses import Values
 from tuner.tools.inference import RESULT, START, Inference
 from tuner.training.batching import Batcher
 from tuner.training.stage import Setting
 
-Values = NDArray[np.float64]
 Metric = dict[str, Estimate]  # `result` and, where the starting model has its own value, `start` and `change`
 
 
@@ -83,33 +83,59 @@ def _kto(trial: Trial) -> dict[str, Metric]:
 
 def _rl(trial: Trial) -> dict[str, Metric]:
     """Both models answer from the random streams of training's evaluation."""
-    recipe, chat, scorer = trial.session.recipe, trial.session.chat, Scorer(trial.setting)
-    requests = trial.session.requests(trial.rows)
-    penalty = recipe.ppo.missing_stop_penalty
-    scores, lengths, stops = {}, {}, {}
-    for label, role in trial.roles.items():
-        with phase("rollout"):
-            responses = trial.session.answers(role, requests)
-        answers = zip(trial.rows, responses, strict=True)
-        own, _ = scorer([Completion(row, one.ids, chat.decode(one.ids)) for row, one in answers], 0)
-        if not np.isfinite([score or 0.0 for score in own]).all():
-            raise RunError("reward.model gave a score that is not finite. Try reward.dtype=fp32.")
-        lengths[label] = np.array([len(response.ids) for response in responses])
-        stops[label] = np.array([response.stopped for response in responses])
-        scores[label] = np.array(own, float) - penalty * ~stops[label]
-    scored = ~np.isnan(scores[RESULT] - scores[START])
-    if not scored.any():
+    scorer = Scorer(trial.setting)
+    tables = {label: _responses_of(trial, role, scorer) for label, role in trial.roles.items()}
+    metrics: dict[str, Metric] = {}
+    for name in tables[RESULT] | tables[START]:
+        own = {label: table[name] for label, table in tables.items() if name in table}
+        metrics[name] = {label: responses.estimate(name, values) for label, values in own.items()}
+        if len(own) < 2 or np.isnan(lead := own[RESULT] - own[START]).all():
+            continue
+        metrics[name]["change"] = responses.known_mean(lead)
+        if name == "score":
+            if left_out := np.isnan(lead).sum():
+                console.warn(f"The comparison leaves out {left_out:,} responses that every reward function gave None.")
+            wins = np.where(np.isnan(lead), np.nan, (lead > TIE) + 0.5 * (abs(lead) <= TIE))
+            metrics["win_rate"] = {RESULT: share(np.nanmean(wins[~np.isnan(wins).all(axis=1)], axis=1))}
+    if "win_rate" not in metrics and trial.session.recipe.kind.reads("reward"):
         raise RunError("The reward functions gave None for every row, so there is no score to compare.")
-    if not scored.all():
-        console.warn(f"The scores leave out {(~scored).sum():,} rows for which every reward function gave None.")
-    scores = {label: own[scored] for label, own in scores.items()}
-    lead = scores[RESULT] - scores[START]
-    return {
-        "score": _paired(scores),
-        "win_rate": {RESULT: share((lead > TIE) + 0.5 * (abs(lead) <= TIE))},
-        "response_length": _paired(lengths),
-        "stop_rate": _paired(stops, is_share=True),
-    }
+    return metrics
+
+
+def _responses_of(trial: Trial, role: Role, scorer: Scorer) -> responses.Table:
+    recipe, rollout = trial.session.recipe, trial.session.recipe.rollout
+    table = _sampled(trial, role, scorer, rollout.eval_samples, rollout.eval_temperature)
+    if rollout.eval_samples > 1 and "score" in table:
+        groups = responses.groups_in(table, recipe)
+        if groups is None:
+            groups = _sampled(trial, role, scorer, recipe.group_size, None, step=1).get("score")
+        table |= {} if groups is None else {"equal_groups": responses.equal_groups(groups)}
+    return table
+
+
+def _sampled(
+    trial: Trial, role: Role, scorer: Scorer, per_prompt: int, temperature: float | None, step: int = 0
+) -> responses.Table:
+    session, recipe = trial.session, trial.session.recipe
+    with phase("rollout"):
+        answers = session.answers(role, session.requests(trial.rows, per_prompt, temperature, step))
+    rows = [row for row in trial.rows for _ in range(per_prompt)]
+    completions = [
+        Completion(row, one.ids, session.chat.decode(one.ids)) for row, one in zip(rows, answers, strict=True)
+    ]
+    scores, _ = scorer(completions, step)
+    if not np.isfinite([score or 0.0 for score in scores]).all():
+        raise RunError("reward.model gave a score that is not finite. Try reward.dtype=fp32.")
+    samples = []
+    for index, (answer, score) in enumerate(zip(answers, scores, strict=True)):
+        penalty = 0.0 if answer.stopped else recipe.ppo.missing_stop_penalty
+        sample = {
+            "score": None if score is None else score - penalty,
+            "length": len(answer.ids),
+            "stopped": answer.stopped,
+        }
+        samples.append(sample | {f"score/{name}": values[index] for name, values in scorer.parts.items()})
+    return responses.tabled(samples, per_prompt, recipe)
 
 
 def measure(trial: Trial) -> dict[str, Metric]:

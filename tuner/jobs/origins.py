@@ -1,0 +1,106 @@
+"""Which checkpoint a branch starts from, and what it takes along from that checkpoint's run."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tuner import console
+from tuner.errors import InputError
+from tuner.jobs.folders import Request, earlier_identity
+from tuner.recipe.loading import Pipeline
+from tuner.runs import files
+from tuner.runs.checkpoint import Checkpoint, checkpoints_in
+from tuner.runs.contents import FINAL
+from tuner.runs.folder import RunFolder
+
+
+def from_its_stage(request: Request) -> Request:
+    """Refuse a branch into the first run's folder. Of several stages, it runs the checkpoint's and those after it."""
+    given = request.from_checkpoint and request.from_checkpoint.expanduser().resolve()
+    pipeline, names, request = request.pipeline, request.names, replace(request, from_checkpoint=given)
+    for folder in request.folders():
+        if given and (given.is_relative_to(path := folder.path.resolve()) or path.is_relative_to(given)):
+            raise InputError(
+                f"--from: a branch leaves the first run alone, and {given} shares a folder with {folder.path}. "
+                "Add output_dir=NEW_FOLDER."
+            )
+    if len(names) == 1:
+        return request
+    begun = (name for name in names if request.resume and _recorded(RunFolder(pipeline.stages[name].output_dir)))
+    first = next(begun, None) or (Path(_opened(given).state["recipe"]["output_dir"]).name if given else names[0])
+    if first not in names:
+        raise InputError(f"--from: say with --only which stage {given} belongs to: {', '.join(names)}.")
+    return replace(request, names=names[names.index(first) :])
+
+
+def origin_of(folder: RunFolder, given: Path | None, resume: bool) -> Checkpoint | None:
+    """The other run's checkpoint that the run in `folder` is to start from. None once it has one of its own."""
+    recorded = _recorded(folder) if resume else None
+    if resume and earlier_identity(folder):
+        if given and not (recorded and (str(given) == recorded["checkpoint"] or _is_at(given, recorded))):
+            raise InputError(f"--from: the run in {folder.path} is no branch of {given}. Choose another output_dir.")
+        return None
+    if given or not recorded:
+        return _opened(given) if given else None
+    if not _is_at(path := Path(recorded["checkpoint"]), recorded):
+        raise InputError(
+            f"--resume: the branch in {folder.path} has saved nothing yet, and {path}, which it started from, is gone "
+            "or has changed. Name a checkpoint with --from."
+        )
+    return Checkpoint(path)
+
+
+def earlier_stages(request: Request, origin: Checkpoint) -> dict[str, Path]:
+    """The first run's folders of the stages before the branch, of those that the new output_dir lacks."""
+    stages, top = request.pipeline.stages, origin.path.parent.parent.parent
+    names = list(stages)[: list(stages).index(request.names[0])]
+    if names:
+        console.say(
+            f"The branch begins in stage {request.names[0]}, so the settings of {', '.join(names)} play no part."
+        )
+    lacking = [name for name in names if not Path(stages[name].output_dir).exists()]
+    return {name: top / name for name in lacking if (top / name / FINAL).is_dir()}
+
+
+def reading(pipeline: Pipeline, folders: dict[str, Path]) -> Pipeline:
+    """The pipeline with the results of some stages in other folders."""
+    stages = {}
+    for name, recipe in pipeline.stages.items():
+        links = {key: link.name for key, link in pipeline.links(name).items() if link.name in folders}
+        stages[name] = recipe.with_models({key: str(folders[writer] / FINAL) for key, writer in links.items()})
+    return replace(pipeline, stages=stages)
+
+
+def copy_stages(pipeline: Pipeline, folders: dict[str, Path]) -> None:
+    """Copy results without their checkpoints, so that the branch outlasts the first run."""
+    for name, folder in folders.items():
+        console.say(f"Copying the result of stage {name} from {folder}")
+        target = Path(pipeline.stages[name].output_dir)
+        files.remove(draft := target.with_name(f".{name}{files.PARTIAL}"))
+        try:
+            shutil.copytree(folder, draft, ignore=shutil.ignore_patterns("checkpoints", ".*"))
+        except OSError as error:
+            files.remove(draft)
+            raise InputError(f"--from: cannot copy {folder} to {target}: {error}") from None
+        draft.rename(target)
+
+
+def _recorded(folder: RunFolder) -> dict[str, Any] | None:
+    """Until a branch's first save, only its run.json says what it is."""
+    return None if folder.is_retired() else (earlier_identity(folder) or folder.status()).get("branch")
+
+
+def _is_at(path: Path, branch: dict[str, Any]) -> bool:
+    return Checkpoint(path).is_sealed() and Checkpoint(path).digest == branch["sha256"]
+
+
+def _opened(path: Path) -> Checkpoint:
+    if Checkpoint.is_at(path) and "engines" in Checkpoint(path).state:
+        return Checkpoint(path)
+    run = path.parent if Checkpoint.is_at(path) or not path.exists() else path
+    places = [run, run / "checkpoints", *sorted(run.glob("*/checkpoints"))]
+    found = [str(one) for place in places for one in checkpoints_in(place).values()]
+    what = "is not a checkpoint" if path.exists() else "does not exist"
+    what = "is a result, which has no optimizer state" if Checkpoint.is_at(path) else what
+    raise InputError(f"--from: {path} {what}. Name {' or '.join(found[-4:]) or 'a RUN/checkpoints/step-N'}.")
