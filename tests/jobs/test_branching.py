@@ -200,7 +200,8 @@ def test_a_branch_of_a_later_stage_takes_the_earlier_results_along(kit, tmp_path
     recipe = {"model": {"name_or_path": kit.model}, "lora": {"r": 2}, "data": {"train": kit.data}}
     recipe |= {"train": {"max_steps": 2, "save_steps": 1, "lr_scheduler": "constant", "global_batch_size": 2}}
     recipe |= {"output_dir": str(tmp_path / "first"), "stages": [{"stage": "sft"}, {"stage": "dpo"}]}
-    first = tuner.train(recipe, ["stages.dpo.train.max_steps=3"])
+    root = tuner.train(recipe, [f"output_dir={tmp_path / 'root'}"], only="sft").folder  # so that sft is a branch too
+    first = tuner.train(recipe, ["stages.dpo.train.max_steps=3"], from_checkpoint=at(root, 1))
     expected, before = numbers(first, after=1), contents(first.folder)
     recipe["output_dir"] = str(tmp_path / "run")
     tuner.train(recipe, from_checkpoint=at(first.folder / "dpo", 1))

@@ -27,8 +27,10 @@ def from_its_stage(request: Request) -> Request:
             )
     if len(names) == 1:
         return request
-    begun = (name for name in names if request.resume and _recorded(RunFolder(pipeline.stages[name].output_dir)))
-    first = next(begun, None) or (Path(_opened(given).state["recipe"]["output_dir"]).name if given else names[0])
+    begun = [name for name in names if request.resume and _recorded(RunFolder(pipeline.stages[name].output_dir))]
+    first = begun[-1] if begun else names[0]  # the last, since a stage that was copied may be a branch too
+    if given and not begun:
+        first = Path(_opened(given).state["recipe"]["output_dir"]).name
     if first not in names:
         raise InputError(f"--from: say with --only which stage {given} belongs to: {', '.join(names)}.")
     return replace(request, names=names[names.index(first) :])
