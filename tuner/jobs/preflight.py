@@ -23,7 +23,9 @@ from tuner.stages.registry import stage_class
 from tuner.stages.reward_functions import load_functions
 
 
-def check_stage(pipeline: Pipeline, name: str, topology: Topology, awaited: list[str], earlier: dict | None) -> Job:
+def check_stage(
+    pipeline: Pipeline, name: str, topology: Topology, awaited: list[str], earlier: dict | None, saves: bool = True
+) -> Job:
     """`awaited` are the keys that name results which earlier stages of this launch have yet to write."""
     try:
         reward = pipeline.stages[name].reward
@@ -40,7 +42,7 @@ def check_stage(pipeline: Pipeline, name: str, topology: Topology, awaited: list
         problems += vllm_checks.problems(
             job.setup, job.identity["vocabulary"], topology.external or not topology.node_rank
         )
-        problems += _disk_problems(job) if topology.node_rank == 0 else []
+        problems += _disk_problems(job) if saves and topology.node_rank == 0 else []
     except InputError as error:
         problems = error.problems
     if problems:
