@@ -16,8 +16,6 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
-os.environ.update(HF_HUB_OFFLINE="1", TUNER_DEVICE="cpu", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-
 import pytest
 import torch
 import transformers
@@ -32,8 +30,8 @@ from tuner.errors import InputError
 from tuner.jobs.pipeline import train
 from tuner.models.architecture import auto_class
 from tuner.models.card import needs_export
-from tuner.models.stored import record
 from tuner.models.experts import projections
+from tuner.models.stored import record
 from tuner.models.tiny import stand_in_tokenizer, tiny_config
 
 TYPES = {*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
@@ -132,7 +130,6 @@ def outcome(model_type):
     said = io.StringIO()
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(said), contextlib.redirect_stdout(said):
         folder = Path(name)
-        os.environ["TUNER_CACHE"] = str(folder / "cache")
         try:
             base, experts = write_model(folder / "base", model_type)
             assert loss_of(stock(base), [Tokens.answer([5] * 9, [6, 7])]) > 0
@@ -191,4 +188,7 @@ def main(chosen):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(TUNER_CACHE=cache, TUNER_DEVICE="cpu", TOKENIZERS_PARALLELISM="false")
+        torch.set_num_threads(1)
+        main(sys.argv[1:])

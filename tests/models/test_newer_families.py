@@ -1,6 +1,7 @@
 """Families whose layers are not Llama's, and adapters and bases as other tools save them."""
 
 import json
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -9,31 +10,25 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import tuner
 from tests import tiny
+from tests.models import every_model
+from tests.models.stored_quantized import write_fp8, write_mxfp4
+from tuner.data import templates
 from tuner.data.examples import Tokens
+from tuner.distributed.nodes import Topology
 from tuner.errors import InputError
+from tuner.jobs.job import make_job
 from tuner.jobs.pipeline import train
 from tuner.models.roles import PlacedModels
+from tuner.planning import shapes
 from tuner.recipe.schema import Rollout
 from tuner.rollout.modes import make_generator
 from tuner.rollout.sampler import Request
 
-ROUTED = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12}
-NEWER = {
-    "gpt_oss": {},
-    "qwen2_moe": {},
-    "qwen3_moe": {},
-    "qwen3_next": {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8},
-    "deepseek_v3": ROUTED | LATENT | {"qk_head_dim": 16},
-    "glm4_moe": ROUTED,
-    "phimoe": {},
-    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
-    | {"lm_head_multiplier": 0.5},
-    "llama4_text": {"intermediate_size_mlp": 48, "no_rope_layers": [1, 0], "moe_layers": [0, 1]},
-    "gemma4_text": {"vocab_size_per_layer_input": 258, "hidden_size_per_layer_input": 8}
-    | {"per_layer_config": {1: {"head_dim": 16}}},
-}
+NEWER = ["gpt_oss", "qwen2_moe", "qwen3_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "phimoe", "falcon_h1", "llama4"]
+NEWER += ["gemma4_text", "qwen3_5", "gemma3", "gemma4", "mistral3"]
+ONE_STEP = {"train.max_steps": 1, "train.learning_rate": 0.02}
 SCORED = {"reward.functions": "tuner.tools.doctor.checks:score", "grpo.group_size": 2}
 
 
@@ -47,23 +42,119 @@ def assert_as_stock(base, adapter, data):
     )
 
 
-@pytest.mark.filterwarnings("error:Found missing adapter keys")
-@pytest.mark.parametrize("family", NEWER)
-def test_default_lora_trains_reloads_and_samples(family, kit, tmp_path):
-    base = tiny.write_model(tmp_path / "base", family, **NEWER[family])
-    train(tiny.pipeline("sft", tmp_path / "sft", base, kit.data, {"train.max_steps": 1, "train.learning_rate": 0.02}))
-    assert_as_stock(base, adapter := tmp_path / "sft" / "final", kit.data)
-    has_experts = family not in ("falcon_h1", "gemma4_text")
-    assert ("routed experts get no LoRA" in (tmp_path / "sft/logs/rank-0.log").read_text()) == has_experts
+@pytest.mark.parametrize("family", [*NEWER, "diffllama", "rwkv", "electra"])
+def test_a_family_trains_reloads_exports_scores_and_samples(family):
+    """The last three call attention twice in a layer, have no cache that fits, and have layers after the trunk."""
+    assert every_model.outcome(family)[1] == every_model.PASSED, every_model.outcome(family)
 
-    changes = SCORED | {"model.adapter": str(adapter), "train.max_steps": 1}
-    train(tiny.pipeline("grpo", tmp_path / "grpo", base, kit.data, changes))
-    assert tiny.steps(tmp_path / "grpo")[0]["sampler_kl"] < 1e-8
+
+@pytest.mark.parametrize(("family", "reason"), [("cpmant", "see those that follow"), ("prophetnet", "the padding")])
+def test_a_model_that_would_give_other_numbers_is_refused(family, reason):
+    _, status, said = every_model.outcome(family)
+    assert status == every_model.REFUSED and reason in said
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "llama4_text"])
+def test_default_lora_leaves_routed_experts_frozen_and_says_so(family, kit, tmp_path):
+    base, _ = every_model.write_model(tmp_path / "base", family)
+    train(tiny.pipeline("sft", tmp_path / "sft", base, kit.data, ONE_STEP))
+    assert_as_stock(base, tmp_path / "sft/final", kit.data)
+    assert "routed experts are frozen" in (tmp_path / "sft/logs/rank-0.log").read_text()
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize("names", [["down_proj"], ["q_proj", "gate_proj", "up_proj", "down_proj"]])
+def test_naming_the_experts_projections_gives_them_lora_also_on_top_of_pefts(names, kit, tmp_path):
+    base = tiny.write_model(tmp_path / "base", "qwen3_moe")
+    options = {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj"], "r": 3}
+    assert_as_stock(base, start := tiny.write_adapter(tmp_path / "start", base, **options), kit.data)
+    changes = {"model.adapter": start, "lora.new_adapter": True, "lora.target_modules": names, "data.eval": kit.data}
+    train(own := tiny.pipeline("sft", tmp_path / "sft", base, kit.data, changes | ONE_STEP))
+    assert "routed experts get LoRA" in (tmp_path / "sft/logs/rank-0.log").read_text()
+    rows = [row.sequences[0] for row in tiny.job_of(own).data.eval]
+    loss = -tiny.stock_outputs(tiny.stock(base, tmp_path / "sft/final"), rows).mean().item()
+    assert loss == pytest.approx(tiny.evaluations(tmp_path / "sft")[0]["eval_loss"], abs=1e-4)
+
+
+def test_lora_experts_needs_experts(kit, tmp_path):
+    with pytest.raises(InputError, match=r"lora.experts: the model has no routed experts"):
+        train(tiny.pipeline("sft", tmp_path, kit.model, kit.data, {"lora.experts": True}))
+
+
+def test_a_run_from_before_expert_lora_resumes_without_it(kit, tmp_path):
+    base, names = tiny.write_model(tmp_path / "base", "qwen2_moe"), {"lora.target_modules": ["down_proj"]}
+    earlier = tiny.job_of(tiny.pipeline("sft", "unused", base, kit.data, names | {"lora.experts": False})).identity
+    del earlier["recipe"]["lora"]["experts"]
+    job = make_job("sft", tiny.recipe_of(tiny.pipeline("sft", "unused", base, kit.data, names)), Topology(1), earlier)
+    assert not PlacedModels(job.placement, job.recipe)["policy"].backbone.adapters.experts
+
+
+@pytest.mark.parametrize("write", [write_mxfp4, write_fp8])
+def test_a_base_in_mxfp4_or_fp8_trains_and_exports(write, kit, tmp_path):
+    base = write(tmp_path / "base")
+    train(own := tiny.pipeline("sft", tmp_path / "sft", base, kit.data, ONE_STEP | {"lora.experts": True}))
+    tuner.export(tmp_path / "sft", tmp_path / "export")
+    rows = tiny.some_sequences(tiny.job_of(own))
+    expected = tiny.stock_outputs(tiny.stock(base, tmp_path / "sft/final", dtype=torch.float32), rows)
+    torch.testing.assert_close(
+        tiny.stock_outputs(every_model.stock(tmp_path / "export"), rows), expected, atol=1e-4, rtol=0
+    )
+
+
+def test_a_wrapped_model_is_held_without_its_towers_and_takes_others_adapters(kit, tmp_path):
+    base, _ = every_model.write_model(tmp_path / "base", "qwen3_5")
+    job = tiny.job_of(tiny.pipeline("sft", "unused", base, kit.data))
+    policy = PlacedModels(job.placement, job.recipe)["policy"]
+    assert not [name for name, _ in policy.backbone.named_parameters() if "visual" in name]
+
+    alone = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(base), LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    )
+    alone.save_pretrained(tmp_path / "alone")
+    own = tiny.pipeline("sft", "unused", base, kit.data, {"lora": None, "model.adapter": str(tmp_path / "alone")})
+    expected = tiny.stock_outputs(alone.eval(), tiny.some_sequences(job))
+    torch.testing.assert_close(tiny.outputs(own, base, None)[0], expected, atol=1e-4, rtol=0)
+
+    get_peft_model(tiny.stock(base), LoraConfig(target_modules="all-linear")).save_pretrained(tmp_path / "idle")
+    assert_as_stock(base, tmp_path / "idle", kit.data)
+    with pytest.raises(InputError, match=r"changes .*visual.*of a tower"):
+        assert_as_stock(base, tiny.write_adapter(tmp_path / "seeing", base), kit.data)
+
+
+@pytest.mark.parametrize("family", ["mistral3", "falcon_h1"])
+def test_a_whole_reward_model_without_a_stock_classifier_keeps_its_head(family, kit, tmp_path):
+    base, _ = every_model.write_model(tmp_path / "base", family)
+    changes = ONE_STEP | {"lora": None, "data.eval": kit.data, "train.eval_at_start": True}
+    train(tiny.pipeline("reward", tmp_path / "one", base, kit.data, changes))
+    train(tiny.pipeline("reward", tmp_path / "two", final := str(tmp_path / "one/final"), kit.data, changes))
+    assert tiny.evaluations(tmp_path / "two")[0]["eval_margin"] == pytest.approx(
+        tiny.evaluations(tmp_path / "one")[1]["eval_margin"], abs=1e-5
+    )
+    assert tiny.weights(final).keys() == {*tiny.weights(base), "score.weight"}
+
+
+def test_an_estimate_that_fails_stops_no_run(kit, tmp_path, monkeypatch):
+    monkeypatch.setattr(shapes, "_key_heads", lambda config: config.no_such_size)
+    train(tiny.pipeline("sft", tmp_path, kit.model, kit.data, ONE_STEP))
+    assert "its estimates are rough" in (tmp_path / "logs/rank-0.log").read_text() and tiny.steps(tmp_path)
+
+
+def test_a_resumed_run_keeps_the_date_that_its_template_printed(kit, tmp_path):
+    (template := tmp_path / "dated.jinja").write_text(
+        "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
+    recipe = tiny.recipe_of(tiny.pipeline("sft", "unused", kit.model, kit.data, {"model.chat_template": str(template)}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(templates, "date", type("Then", (date,), {"today": lambda: date(2020, 2, 3)}))
+        earlier = make_job("sft", recipe, Topology(1)).identity
+    job = make_job("sft", recipe, Topology(1), earlier)
+    assert "03 Feb 2020" in job.chat.spell(job.data.train[0].sequences[0].ids)
 
 
 def test_an_adapter_that_names_shared_experts_by_their_last_part_loads(kit, tmp_path):
     """As the first release wrote it."""
-    base = tiny.write_model(tmp_path / "base", "glm4_moe", **NEWER["glm4_moe"])
+    base, _ = every_model.write_model(tmp_path / "base", "glm4_moe")
     train(tiny.pipeline("sft", tmp_path / "sft", base, kit.data, {"train.max_steps": 1, "train.learning_rate": 0.02}))
     path = tmp_path / "sft/final/adapter_config.json"
     config = json.loads(path.read_text())
@@ -127,13 +218,6 @@ def test_a_base_that_is_stored_in_4_bits_needs_lora_and_whole_weights(kit, tmp_p
     path.write_text(json.dumps(json.loads(path.read_text()) | stored))
     with pytest.raises(InputError, match=f"stored quantized by bitsandbytes, so its weights cannot {limit}"):
         train(tiny.pipeline("sft", tmp_path / "run", base, kit.data, changes))
-
-
-def test_a_wrapped_checkpoint_is_refused_in_words(kit, tmp_path):
-    base = tiny.write_model(tmp_path / "base")
-    AutoConfig.for_model("gemma3").save_pretrained(base)
-    with pytest.raises(InputError, match="gemma3 checkpoint wraps its text model"):
-        train(tiny.pipeline("sft", tmp_path / "run", base, kit.data))
 
 
 @pytest.mark.parametrize("attention", ["auto", "sdpa"])

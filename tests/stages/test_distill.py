@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tuner
 from tests import tiny
 from tuner.errors import InputError
 from tuner.jobs.pipeline import train
@@ -58,3 +59,16 @@ def test_a_teacher_needs_the_students_vocabulary(kit, tmp_path):
         train(pipeline(kit, tmp_path / "run", teacher))
     with pytest.raises(InputError, match=r"distill needs teacher.model"):
         pipeline(kit, tmp_path / "run", None)
+
+
+def test_eval_gives_the_runs_own_figures_before_and_after(kit, tmp_path):
+    train(
+        pipeline(
+            kit, tmp_path, kit.sft, {"data.eval": kit.data, "train.eval_at_start": True, "train.learning_rate": 0.01}
+        )
+    )
+    measured = tuner.evaluate(tmp_path)["metrics"]["teacher_kl"]
+    assert [measured[name]["value"] for name in ("start", "result")] == pytest.approx(
+        [row["eval_teacher_kl"] for row in tiny.evaluations(tmp_path)], 1e-4
+    )
+    assert len(tuner.generate(tmp_path, kit.data)) == 12

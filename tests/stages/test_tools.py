@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 
+import tuner
 from tests import calling, tiny
 from tests.calling import call
 from tuner.errors import InputError, StepError
@@ -166,6 +167,13 @@ def test_what_goes_wrong_becomes_a_message_and_output_stays_text(kit, tmp_path, 
         said = [id for id, is_own in zip(one.tokens.ids, one.tokens.targets, strict=True) if not is_own]
         assert b"</s><s>" in bytes(id for id in said if id < 256) and EOS_ID not in said
     assert forged
+
+
+def test_eval_and_generate_play_the_runs_episodes(kit, tmp_path):
+    run(kit, tmp_path, [call("add", a=1, b=2)], {"data.eval": kit.data})
+    score = tuner.evaluate(tmp_path / "run")["metrics"]["score"]["result"]["value"]
+    assert score == pytest.approx(tiny.evaluations(tmp_path / "run")[0]["eval_score"])
+    assert replies(tuner.generate(tmp_path / "run", kit.data)) == {"3"}
 
 
 def test_turns_and_tokens_are_bounded(kit, tmp_path, played):

@@ -157,7 +157,7 @@ class Chat:
             rules = hashlib.sha256(self.tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
         special, args = self.tokenizer.special_tokens_map, self.form and self.form.args
         framing = [self.opening_ids, self.closing_ids, self.form and self.form.stop_tokens, self.as_released]
-        return [rules, self._vocabulary_digest, special, self.template, args, *framing]
+        return [rules, self._vocabulary_digest, special, self.template, args, self.form and self.form.day, *framing]
 
     def fingerprint(self) -> str:
         """Hash the vocabulary, the template and the stop ids. Unlike `identity`, it outlasts a library's upgrade."""
@@ -218,7 +218,7 @@ class Chat:
         return hashlib.sha256(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
 
 
-def load_chat(model: Model, *, as_released: bool = False) -> Chat:
+def load_chat(model: Model, *, as_released: bool = False, day: str | None = None) -> Chat:
     """Load the tokenizer and template of a model that is trained or sampled from."""
     tokenizer = _load_tokenizer(model)
     if tokenizer.eos_token_id is None:
@@ -241,7 +241,7 @@ def load_chat(model: Model, *, as_released: bool = False) -> Chat:
     form = None
     if source != "none":
         name, known = model.chat_template or model.name_or_path, tokenizer.convert_ids_to_tokens(stops)
-        compile = partial(_compile, tokenizer=tokenizer, name=name, stops=known, as_released=as_released)
+        compile = partial(_compile, tokenizer=tokenizer, name=name, stops=known, as_released=as_released, day=day)
         form = _complete(compile, source, tokenizer, notes)
         stops = tokenizer.convert_tokens_to_ids(list(form.stop_tokens)) + stops
     if unread := sorted(model.template_args.keys() - (form.takes if form else set())):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,7 @@ class Template:
     """A Jinja chat template on one tokenizer. What it supports is found by rendering test conversations.
 
     `stops` are the tokens that the model is known to stop at. For `as_released`, see `Chat`.
+    A template that prints the date prints `day`, or else today's, for as long as it lives.
     """
 
     def __init__(
@@ -74,10 +76,13 @@ class Template:
         args: dict[str, Any] | None = None,
         stops: Iterable[str] = (),
         as_released: bool = False,
+        day: str | None = None,
     ) -> None:
         self.source, self.args, self.as_released = source, args or {}, as_released
         self.takes = set(re.findall(r"\w+", source)) - {"messages", "tools", "add_generation_prompt"}
         self._variables = dict(tokenizer.special_tokens_map) | self.args
+        self.day = (day or date.today().isoformat()) if "strftime_now" in self.takes else None
+        self._variables |= {"strftime_now": date.fromisoformat(self.day).strftime} if self.day else {}
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         self.marker = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
 

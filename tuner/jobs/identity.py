@@ -11,7 +11,8 @@ from tuner.data.prepare import Prepared
 from tuner.errors import InputError
 from tuner.models import stored
 from tuner.models.specs import Placement
-from tuner.recipe.schema import MODEL_KEYS, Recipe
+from tuner.recipe import keys
+from tuner.recipe.schema import MODEL_KEYS, Lora, Recipe
 from tuner.training.schedule import Schedule
 
 # Keys that change speed, memory, bookkeeping or the run's length, and no number.
@@ -25,6 +26,7 @@ _FREE = (
 )
 # Keys that name inputs. Those are compared by content, so that they may move.
 _BY_CONTENT = (*MODEL_KEYS, "model.revision", "model.chat_template", "*.path")
+_CODE = re.compile(r"stage|grpo\.loss|rollout\.environment|reward\.functions\.\d+\.name")
 # What else decides a number, by the last word of its name. An earlier release's run may lack these.
 _CONTENTS = {
     "columns": "the prompts or columns that reward functions get have changed",
@@ -39,10 +41,11 @@ def describe(written: Recipe, schedule: Schedule, data: Prepared, chat: Chat, pl
     revisions = {"model.name_or_path": recipe.model.revision}
     inputs = {key: stored.fingerprint(name, revisions.get(key)) for key, name in named.items()}
     contents = {"model tokenizer": chat.fingerprint()} if recipe.is_rl else {}
+    reads_columns = recipe.reward.functions or recipe.rollout.environment
     for key, examples in {"data.train": data.train, "data.eval": data.eval, "ppo.ptx_data": data.ptx}.items():
         if examples is not None:
             inputs[key] = examples.fingerprint
-            contents |= {f"{key} columns": examples.columns_fingerprint} if recipe.reward.functions else {}
+            contents |= {f"{key} columns": examples.columns_fingerprint} if reads_columns else {}
     for role, spec in placement.roles.items():
         if f"{role}.model" in named:
             backbone = placement.backbones[spec.backbone]
@@ -53,6 +56,7 @@ def describe(written: Recipe, schedule: Schedule, data: Prepared, chat: Chat, pl
         "inputs": inputs,
         "contents": contents,
         "formats_as_released": chat.as_released,
+        "day": chat.form and chat.form.day,
         "code": user_code.digests(recipe.named_code()),
         "vocabulary": placement.sampled_vocabulary(len(chat.tokenizer)),
         "critic_from_reward": placement.critic_from_reward,
@@ -76,6 +80,14 @@ def with_earlier_batch(recipe: Recipe, earlier: dict[str, Any] | None) -> Recipe
     recipe.train.global_batch_size = earlier["recipe"]["train"]["global_batch_size"]
     recipe.train.gradient_accumulation_steps = None
     return recipe
+
+
+def keep_experts_frozen(recipe: Recipe, earlier: dict[str, Any] | None) -> None:
+    """In a run that began before `lora.experts`, a name such as `down_proj` did not reach the routed experts."""
+    for key in ("lora", "critic.lora") if earlier else ():
+        own, before = keys.get(recipe, keys.split(key)), keys.get(earlier, ("recipe", *keys.split(key)))
+        if isinstance(own, Lora) and own.experts is None and isinstance(before, dict):
+            own.experts = False if before.get("experts", False) is False else None
 
 
 def changed_settings(one: dict[str, Any], other: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -126,14 +138,15 @@ def _arithmetic(recipe: dict[str, Any]) -> dict[str, Any]:
     kept = {
         key: value
         for key, value in flat.items()
-        if key.startswith("options.") or not any(fnmatchcase(key, skip) for skip in _FREE + _BY_CONTENT)
+        if key.startswith("options.")
+        or re.match(r"reward\.functions\.\d+\.args\.", key)
+        or not any(fnmatchcase(key, skip) for skip in _FREE + _BY_CONTENT)
     }
     kept["rollout.mode"] = "vllm" if flat["rollout.mode"] == "vllm" else "a built-in one"  # those draw alike
+    kept |= {key: bool(value) for key, value in kept.items() if key.endswith("lora.experts")}
+    kept["rollout.tools"] = [Path(name).name for name in kept["rollout.tools"]]
     # The user's files may move.
-    return {
-        key: Path(value).name if re.fullmatch(r"stage|reward\.functions\.\d+\.name", key) else value
-        for key, value in kept.items()
-    }
+    return {key: Path(value).name if value and _CODE.fullmatch(key) else value for key, value in kept.items()}
 
 
 def _flattened(value: Any, prefix: str = "") -> dict[str, Any]:

@@ -37,7 +37,7 @@ def place_roles(recipe: Recipe, chat: Chat | None, shapes: bool = False, critic_
     return placer.placement
 
 
-def place_frozen(recipe: Recipe, chat: Chat | None) -> Placement:
+def place_frozen(recipe: Recipe, chat: Chat | None, with_teacher: bool = False) -> Placement:
     """The recipe's model as it is stored, and its reward model if it has one. Nothing trains."""
     placer = _Placer(recipe.model_copy(update={"lora": None}), chat, shapes=False)
     placer.policy()
@@ -47,6 +47,8 @@ def place_frozen(recipe: Recipe, chat: Chat | None) -> Placement:
     backbone.heads = {name: replace(head, rate=None) for name, head in backbone.heads.items()}
     if recipe.reward.model:
         placer.reward()
+    if recipe.kind.reads("teacher") and with_teacher:
+        placer.frozen_policy("teacher", recipe.teacher)
     return placer.placement
 
 

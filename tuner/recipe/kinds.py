@@ -7,7 +7,6 @@ from typing import Any, Literal, get_args
 from pydantic import ConfigDict
 from pydantic.dataclasses import dataclass
 
-
 Role = Literal["reference", "teacher", "reward", "critic"]
 ROLES: tuple[str, ...] = get_args(Role)
 FROZEN_ROLES = ("reference", "teacher", "reward")

@@ -10,8 +10,8 @@ from tuner.errors import StepError
 from tuner.models.roles import Role
 from tuner.objectives.policy import kl_k3
 from tuner.recipe.schema import Recipe
+from tuner.rollout.episodes import Transcript
 from tuner.rollout.modes import Generator
-from tuner.rollout.sampler import Request, Response
 from tuner.training.batching import Batcher, MicroBatch
 
 
@@ -38,17 +38,14 @@ def require_agreement(recipe: Recipe, sampled: Sequence[Tensor], own: Sequence[T
         )
 
 
-def spot_check(
-    recipe: Recipe, role: Role, generator: Generator, requests: list[Request], responses: list[Response]
-) -> None:
+def spot_check(recipe: Recipe, role: Role, generator: Generator, episodes: list[Transcript]) -> None:
     """For a command that only samples: check a few of its responses."""
     if recipe.rollout.max_sampler_kl is not None:
-        few = list(zip(requests, responses, strict=True))[:: max(1, len(requests) // 8)]
-        sequences = [Tokens.answer(request.prompt, response.ids) for request, response in few]
-        temperature = generator.log_prob_temperature(requests[0].temperature or recipe.rollout.temperature)
+        few = episodes[:: max(1, len(episodes) // 8)]
+        temperature = generator.log_prob_temperature(few[0].request.temperature or recipe.rollout.temperature)
         with role.evaluating():
-            own = per_token(role, Batcher(recipe.train), sequences, temperature, None)
-        require_agreement(recipe, [torch.tensor(response.log_probs) for _, response in few], own, 0)
+            own = per_token(role, Batcher(recipe.train), [one.tokens for one in few], temperature, None)
+        require_agreement(recipe, [torch.tensor(one.response.log_probs) for one in few], own, 0)
 
 
 def _likely_cause(recipe: Recipe, is_close: bool, updates: int) -> str:

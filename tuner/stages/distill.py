@@ -40,13 +40,19 @@ class Distill(RlStage):
     def _fit(self, episodes: list[Episode], tally: Tally) -> None:
         tokens = max(1, sum(episode.trained_tokens for episode in episodes))
         for part in self.micro_batches(episodes):
-            with torch.no_grad():  # first, since the student's backward pass must follow its own forward pass
-                taught = self._logits(self.teacher, part)
-            kl, own = reverse_kl(self._logits(self.policy, part), taught), part.pick(episodes)
+            kl, own = teacher_kl(self.policy, self.teacher, part, self.recipe.rollout.temperature), part.pick(episodes)
             losses = kl if own[0].weights is None else kl * joined(own, "weights")
             self.learn(self.policy, part, losses.sum() / tokens)
             tally.add(part, loss=losses, teacher_kl=kl)
 
-    def _logits(self, role: Role, part: MicroBatch) -> Tensor:
+
+def teacher_kl(student: Role, teacher: Role, part: MicroBatch, temperature: float) -> Tensor:
+    """At each target. The teacher goes first, since the student's backward pass must follow its own forward pass."""
+
+    def logits(role: Role) -> Tensor:
         batch = role.batch(part.sequences)
-        return role(batch.inputs, batch.before_targets())["logits"] / self.recipe.rollout.temperature
+        return role(batch.inputs, batch.before_targets())["logits"] / temperature
+
+    with torch.no_grad():
+        taught = logits(teacher)
+    return reverse_kl(logits(student), taught)

@@ -65,10 +65,11 @@ def _answer(result: Result, start: Model | None) -> list[Output]:
     ]
     with session.loaded() as roles, phase("rollout"):
         for label, role in roles.items():
-            prefix, responses = "start_" if label == START else "", session.answers(role, requests, label)
-            for row, request, response in zip(rows, requests, responses, strict=True):
-                row[f"{prefix}response"] = answer_text(chat, request.prompt, response.ids)
-                row[f"{prefix}stopped"] = response.stopped
+            prefix = "start_" if label == START else ""
+            for row, episode in zip(rows, session.answers(role, examples, requests, label), strict=True):
+                row[f"{prefix}response"] = answer_text(chat, episode.request.prompt, episode.completion)
+                row[f"{prefix}stopped"] = episode.response.stopped
+                row |= {f"{prefix}messages": episode.messages} if recipe.rollout.has_tools else {}
     return [row | ({"columns": one.columns} if one.columns else {}) for row, one in zip(rows, examples, strict=True)]
 
 

@@ -31,8 +31,9 @@ from tuner.recipe.defaults import MAX_SAMPLER_KL
 from tuner.recipe.kinds import GENERATE
 from tuner.recipe.loading import changed
 from tuner.recipe.schema import Columns, Launch, Model, Recipe, Reward, Rollout, Source
+from tuner.rollout.episodes import Player, Transcript
 from tuner.rollout.modes import open_generator
-from tuner.rollout.sampler import Request, Response, requests_for
+from tuner.rollout.sampler import Request, requests_for
 from tuner.rollout.vllm import checks as vllm_checks
 from tuner.runs.phases import phase
 from tuner.stages.agreement import spot_check
@@ -72,7 +73,7 @@ class Inference:
         recipe = result.recipe.model_copy(update={"model": result.model(), "lora": None})
         recipe = resolve(recipe, world.size(), world.on_gpu())
         chat = load_chat(recipe.model)
-        placement = place_frozen(recipe, chat)
+        placement = place_frozen(recipe, chat, with_teacher=True)
         if start:
             _add_start(placement, recipe, start, chat)
         for warning in dict.fromkeys(placement.warnings):
@@ -110,18 +111,20 @@ class Inference:
         prompts = [row.sequences[0].ids for row in rows]
         return requests_for(prompts, self.recipe.seed, self.vocabulary, step, per_prompt, temperature)
 
-    def answers(self, role: Role, requests: list[Request], label: str = "") -> list[Response]:
-        """Return a role's responses. With a `label`, say how far it has got."""
+    def answers(
+        self, role: Role, rows: Sequence[Example], requests: list[Request], label: str = ""
+    ) -> list[Transcript]:
+        """Return a role's episodes, for a row and a request each. With a `label`, say how far it has got."""
         gc.collect()  # a library's first use of a GPU can leave the last role's split copy in a cycle
-        answers: list[Response] = []
-        with closing(open_generator(role, self.recipe, self.chat, self.vocabulary)) as generator:
+        answers: list[Transcript] = []
+        player = Player(self.recipe, self.chat)
+        with closing(player), closing(open_generator(role, self.recipe, self.chat, self.vocabulary)) as generator:
             for first in range(0, len(requests), _ROWS_AT_ONCE):
-                part = requests[first : first + _ROWS_AT_ONCE]
+                part = slice(first, min(first + _ROWS_AT_ONCE, len(requests)))
                 if label:
-                    console.say(f"{label}: writing answers {first + 1:,} to {first + len(part):,} of {len(requests):,}")
-                responses = generator.generate(part)
-                spot_check(self.recipe, role, generator, part, responses)
-                answers += responses
+                    console.say(f"{label}: writing answers {first + 1:,} to {part.stop:,} of {len(requests):,}")
+                answers += player.play(generator, list(rows[part]), requests[part])
+                spot_check(self.recipe, role, generator, answers[part])
         return answers
 
 

@@ -11,8 +11,8 @@ from tuner import console
 from tuner.errors import InputError
 from tuner.recipe import checks, keys
 from tuner.recipe.deepspeed_json.reading import Setting, UserConfig, read_user_config
-from tuner.recipe.loading import changed
 from tuner.recipe.kinds import FROZEN_ROLES
+from tuner.recipe.loading import changed
 from tuner.recipe.schema import Recipe, Train
 
 _BATCH_KEYS = ("train.global_batch_size", "train.micro_batch_size", "train.gradient_accumulation_steps")

@@ -10,10 +10,11 @@ from tuner.data.examples import Example
 from tuner.errors import RunError
 from tuner.models.roles import Role
 from tuner.objectives.preference import bradley_terry
+from tuner.rollout.episodes import Transcript
 from tuner.runs.phases import phase
+from tuner.stages.distill import teacher_kl
 from tuner.stages.dpo import TIE
 from tuner.stages.reference import answer_log_probs
-from tuner.stages.reward_functions import Completion
 from tuner.stages.scoring import Scorer
 from tuner.tools.evaluation import responses
 from tuner.tools.evaluation.intervals import Estimate, mean, share
@@ -37,6 +38,11 @@ class Trial:
         """For each model, the summed log-prob of the targets: [rows, sequences in a row]."""
         rows = [row.sequences for row in self.rows]
         return {label: np.array(answer_log_probs(role, self.batcher, rows)) for label, role in self.roles.items()}
+
+    def episodes(self, role: Role, per_prompt: int, temperature: float | None, step: int = 0) -> list[Transcript]:
+        requests = self.session.requests(self.rows, per_prompt, temperature, step)
+        with phase("rollout"):
+            return self.session.answers(role, [row for row in self.rows for _ in range(per_prompt)], requests)
 
     def targets(self) -> Values:
         return np.array([[sequence.target_count for sequence in row.sequences] for row in self.rows])
@@ -116,14 +122,9 @@ def _responses_of(trial: Trial, role: Role, scorer: Scorer) -> responses.Table:
 def _sampled(
     trial: Trial, role: Role, scorer: Scorer, per_prompt: int, temperature: float | None, step: int = 0
 ) -> responses.Table:
-    session, recipe = trial.session, trial.session.recipe
-    with phase("rollout"):
-        answers = session.answers(role, session.requests(trial.rows, per_prompt, temperature, step))
-    rows = [row for row in trial.rows for _ in range(per_prompt)]
-    completions = [
-        Completion(row, one.ids, session.chat.decode(one.ids)) for row, one in zip(rows, answers, strict=True)
-    ]
-    scores, _ = scorer(completions, step)
+    recipe = trial.session.recipe
+    episodes = trial.episodes(role, per_prompt, temperature, step)
+    answers, (scores, _) = [one.response for one in episodes], scorer.of_transcripts(episodes, step)
     if not np.isfinite([score or 0.0 for score in scores]).all():
         raise RunError("reward.model gave a score that is not finite. Try reward.dtype=fp32.")
     samples = []
@@ -138,7 +139,33 @@ def _sampled(
     return responses.tabled(samples, per_prompt, recipe)
 
 
+def _distilled(trial: Trial) -> dict[str, Metric]:
+    """Each model is held to the teacher at its own tokens."""
+    rollout, teacher = trial.session.recipe.rollout, trial.setting.models["teacher"]
+    metrics: dict[str, Metric] = {"teacher_kl": {}, "response_length": {}}
+    for label, role in trial.roles.items():
+        episodes = trial.episodes(role, rollout.eval_samples, rollout.eval_temperature)
+        totals = trial.batcher.map(
+            [[one.tokens] for one in episodes],
+            lambda part, own=role: part.sums(teacher_kl(own, teacher, part, rollout.temperature)).tolist(),  # type: ignore[misc]
+        )
+        kl, lengths = (
+            np.reshape(one, (len(trial.rows), -1)).sum(axis=1)
+            for one in (totals, [len(one.response.ids) for one in episodes])
+        )
+        metrics["teacher_kl"][label], metrics["response_length"][label] = (
+            mean(kl, lengths),
+            mean(lengths, rollout.eval_samples),
+        )
+    return metrics
+
+
 def measure(trial: Trial) -> dict[str, Metric]:
     kind = trial.session.recipe.kind
-    by_rows = {"demonstrations": _sft, "pairs": _dpo, "labelled": _kto, "prompts": _rl}
+    by_rows = {
+        "demonstrations": _sft,
+        "pairs": _dpo,
+        "labelled": _kto,
+        "prompts": _distilled if kind.reads("teacher") else _rl,
+    }
     return (_reward if kind.scores else by_rows[kind.rows])(trial)

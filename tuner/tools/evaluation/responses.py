@@ -16,7 +16,8 @@ Table = dict[str, Values]  # by metric, [prompts, values of each]; NaN for a res
 
 def tabled(samples: Sequence[dict[str, Any]], per_prompt: int, recipe: Recipe) -> Table:
     """`samples` are as in eval_samples.jsonl. The metrics are those that training's evaluation has."""
-    scores = [name for name in samples[0] if name == "score" or (name.startswith("score/") and recipe.reward.functions)]
+    has_parts = recipe.reward.functions or recipe.rollout.environment
+    scores = [name for name in samples[0] if name == "score" or (name.startswith("score/") and has_parts)]
     fields = {name: name for name in scores} | {"response_length": "length", "stop_rate": "stopped"}
     table = {
         name: np.array([one[key] for one in samples], float).reshape(-1, per_prompt) for name, key in fields.items()

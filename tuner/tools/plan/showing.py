@@ -11,8 +11,8 @@ from tuner.planning.hardware import GIB, amount
 from tuner.planning.memory import Estimate
 from tuner.planning.setup import Setup
 from tuner.planning.state import ITEM_KINDS
-from tuner.tools.plan.advice import Advice, Remedy
 from tuner.recipe.kinds import ROLES
+from tuner.tools.plan.advice import Advice, Remedy
 from tuner.tools.plan.planning import Plan
 
 _KIND_NAMES = {"gathered": "gathered layers", "kv_cache": "KV cache", "rollout_copy": "copy for sampling"}
