@@ -3,7 +3,7 @@ import copy
 import pytest
 from trl.chat_template_utils import add_response_schema, parse_response
 
-from tests import calling
+from tests.calling import TOOLS as ADD
 from tests.data.formats import CALL, TOOLS, TRL_TEMPLATES, answer, calling, chat_of, result, user
 from tuner.data.responses import check_tool_calls, parse, read, reply_ids
 from tuner.errors import InputError
@@ -156,7 +156,7 @@ def test_tools_are_added_to_every_prompt_and_examples_carry_them(bench):
     own, args = {"type": "function", "function": {"name": "wind"}}, {"enable_thinking": False}
     rows = bench.file([{"prompt": "q"}, {"prompt": "q", "tools": [own], "chat_template_kwargs": args}])
     assert bench.prepare(None, "ppo", chat, train=rows).train[0].tools is None
-    rollout = {"max_new_tokens": 8, "tools": bench.file(calling.TOOLS, "tools.py") + ":add"}
+    rollout = {"max_new_tokens": 8, "tools": bench.file(ADD, "tools.py") + ":add"}
     examples = list(bench.prepare(None, "ppo", chat, {"rollout": rollout}, train=rows).train)
     names = [[tool["function"]["name"] for tool in one.tools] for one in examples]
     assert names == [["add"], ["wind", "add"]] and [one.template_args for one in examples] == [{}, args]

@@ -158,8 +158,8 @@ def write_table(outcomes):
             groups[(status, notes if status == PASSED else "")].append(f"`{model_type}`")
     counts = {status: sum(one[1] == status for one in outcomes) for status in (PASSED, EXPORTED, REFUSED, UNBUILT)}
     summary = (
-        f"With transformers {transformers.__version__}, {counts[PASSED]} types pass, {counts[EXPORTED]} need an export, "
-        f"and {counts[REFUSED]} are refused. "
+        f"With transformers {transformers.__version__}, {counts[PASSED]} types pass, "
+        f"{counts[EXPORTED]} need an export, and {counts[REFUSED]} are refused. "
         f"Of {counts[UNBUILT]} more, transformers makes no tiny model that runs on text alone, so they are untested."
     )
     lines = [textwrap.fill(summary, 120), "", "| Outcome | `model_type` |", "|-|-|"]

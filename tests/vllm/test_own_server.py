@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import tuner
-from tests import tiny
+from tests import calling, tiny
 from tests.vllm.conftest import servers_under
 from tuner.distributed.nodes import free_port
 from tuner.errors import RunError
@@ -59,6 +59,16 @@ def test_a_stack_of_adapters_travels_as_one(unbroken):
     log = (unbroken / "logs" / "vllm-0.log").read_text()
     assert "--host 127.0.0.1" in log and "--max-lora-rank 8" in log and log.count("Loaded new LoRA adapter") == 5
     assert not servers_under()
+
+
+def test_episodes_with_a_tool_go_on_from_the_sampled_ids(kit, tmp_path):
+    base = calling.write_model(tmp_path / "base", [calling.call("add", a=1, b=2)], head_size=32)
+    changes = calling.with_tools(tmp_path) | VLLM | {"grpo.group_size": 4, "train.global_batch_size": 8}
+    changes |= {"data.eval": kit.data, "rollout.eval_samples": 2, "rollout.eval_temperature": 0.6}
+    train(tiny.pipeline("grpo", tmp_path / "run", base, kit.data, changes | {"rollout.max_new_tokens": 100}))
+    assert_agrees_while_learning(tmp_path / "run")
+    said = [turn["content"] for sample in tiny.samples(tmp_path / "run") for turn in sample["messages"][1:2]]
+    assert set(said) == {"3"} and "eval_pass@2" in tiny.evaluations(tmp_path / "run")[0]
 
 
 def test_added_tokens_travel_as_merged_weights_to_a_server_on_each_node(kit, tmp_path):

@@ -9,7 +9,6 @@ from pydantic import TypeAdapter
 from tuner.data.building import build
 from tuner.data.cache import cached
 from tuner.data.chat import Chat
-from tuner.data.messages import as_tools
 from tuner.data.report import Report
 from tuner.data.responses import check_tool_calls
 from tuner.data.sources import Reader, open_source
@@ -35,12 +34,12 @@ def prepare(recipe: Recipe, chat: Chat, *, check: bool = True) -> Prepared:
     """
     if recipe.data.system is not None and chat.form is None:
         raise InputError("data.system: there is no system turn with `model.chat_template: none`. Remove one of them.")
-    tools = schemas(recipe.rollout) if recipe.is_rl and recipe.rollout.has_tools else []
+    tools = schemas(recipe.rollout) if recipe.is_rl and recipe.rollout.has_tools else None
     if tools and chat.form is None:
         raise InputError("model.chat_template: `none` cannot list tools. Choose a template, such as `plain`.")
     if tools:
         check_tool_calls(chat)
-    readers, tools = _open_sources(recipe), as_tools(tools, "tools")
+    readers = _open_sources(recipe)
     key = {
         "recipe": recipe.model_dump(mode="json", include={"seed": True, "data": True, "ppo": {"ptx_data"}}),
         "kind": [recipe.kind.name, recipe.kind.rows, recipe.kind.scores],

@@ -14,6 +14,7 @@ from tuner.data import folding
 from tuner.data.rows import BadRow, Message, Tools, turn
 from tuner.hub import first_line
 
+_NOW = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")  # it is rewritten, since no variable can replace a function
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("formats").glob("*.jinja"))}
 
 # Put in front of a template's source, so that the saved template gives stock transformers the text that was trained.
@@ -82,7 +83,7 @@ class Template:
         self.takes = set(re.findall(r"\w+", source)) - {"messages", "tools", "add_generation_prompt"}
         self._variables = dict(tokenizer.special_tokens_map) | self.args
         self.day = (day or date.today().isoformat()) if "strftime_now" in self.takes else None
-        self._variables |= {"strftime_now": date.fromisoformat(self.day).strftime} if self.day else {}
+        self._dated = _NOW.sub(lambda call: repr(date.fromisoformat(str(self.day)).strftime(call[2])), source)
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         self.marker = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
 
@@ -156,7 +157,7 @@ class Template:
         # This is what `apply_chat_template` calls; going to it directly spares its set-up for each row.
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        options = self._variables | options | {"chat_template": self.source, "add_generation_prompt": prompt}
+        options = self._variables | options | {"chat_template": self._dated, "add_generation_prompt": prompt}
         try:
             texts, _ = render_jinja_template([self._spelling.of(messages)], tools=tools, **options)
         except Exception as error:  # a template is a program, and can fail in any way

@@ -26,7 +26,8 @@ def for_model(
     for path, prefix in experts.file_prefixes(routed).items():
         count, keys = shards.shape(projections[path].weight)[0], _factor_keys(prefix)
         if all(key in weights for key in keys) and not len(weights[keys[0]]) % count:
-            weights.update(zip(_factor_keys(path), experts.from_file(*map(weights.pop, keys), count), strict=True))
+            down, up = map(weights.pop, keys)
+            weights.update(zip(_factor_keys(path), experts.from_file(down, up, count), strict=True))
     return weights
 
 

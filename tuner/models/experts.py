@@ -42,7 +42,7 @@ class Projection:
             self.module.register_parameter(f"lora_{factor}_{self.name}_{adapter}", nn.Parameter(zeros))
         self.r[adapter], self.scaling[adapter] = rank, scaling
 
-    def factors(self, adapter: str) -> list[nn.Parameter]:
+    def factors(self, adapter: str) -> list[Any]:
         return [self.module.get_parameter(f"lora_{factor}_{self.name}_{adapter}") for factor in "AB"]
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -51,7 +51,8 @@ class Projection:
             yield from self.factors(adapter)
 
     def get_delta_weight(self, adapter: str) -> Tensor:
-        return self.delta(*self.factors(adapter), self.scaling[adapter])
+        down, up = self.factors(adapter)
+        return self.delta(down, up, self.scaling[adapter])
 
     def delta(self, down: Tensor, up: Tensor, scaling: float) -> Tensor:
         product = (scaling * up) @ down
@@ -116,7 +117,7 @@ def _forward(
 
 
 def file_prefixes(paths: list[str]) -> dict[str, str]:
-    """peft wraps a module once for each of its weights, in their order, and a key shows only how deep its wrapper is."""
+    """peft wraps a module once for each of its weights, in order, and a key shows only the wrapper's depth."""
     owners = [path.rpartition(".")[0] for path in paths]
     return {path: owners[at] + ".base_layer" * owners[at + 1 :].count(owners[at]) for at, path in enumerate(paths)}
 

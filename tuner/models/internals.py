@@ -75,7 +75,7 @@ def has_grouped_experts(module: nn.Module) -> bool:
 
 
 def grouped_experts(module: nn.Module, extras: dict[Any, Any], *args: Any, **kwargs: Any) -> Tensor:
-    """Run a layer's experts, adding `extras[weight](product, inputs)` to each product. transformers has no hook there."""
+    """Run a layer's experts, adding `extras[weight](product, inputs)` to each product, where there is no hook."""
     plain = moe._grouped_linear
 
     def linear(inputs: Tensor, weight: Tensor, offsets: Tensor, **options: Any) -> Tensor:

@@ -37,7 +37,7 @@ def tiny_config(
     """
     real = full_config(config) if isinstance(config, dict) else config
     pad = getattr(text_config(real), "pad_token_id", None)  # kept if it can be: some encoders count from it
-    tokens = {"vocab_size": VOCABULARY, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
+    tokens: dict[str, Any] = {"vocab_size": VOCABULARY, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
     tokens["pad_token_id"] = pad and pad % BOS_ID
     return type(real).from_dict(shrunk(real, max(2, tensor_parallel_size), head_size, tokens | overrides))
 

@@ -83,7 +83,7 @@ class Player:
         return episodes
 
     def as_sample(self, episode: Transcript) -> dict[str, Any]:
-        sample = {
+        sample: dict[str, Any] = {
             "prompt": self._chat.decode(episode.request.prompt),
             "response": self._chat.decode(episode.completion),
         }
@@ -141,7 +141,7 @@ class Player:
 
     def _start(self, work: Work[Any]) -> None:
         toolbox = self._toolbox
-        self._pending |= {number: toolbox and toolbox.submit(start(toolbox)) for number, start in work.items()}
+        self._pending |= {number: toolbox.submit(start(toolbox)) if toolbox else None for number, start in work.items()}
 
     def _finished(self) -> dict[int, Any]:
         """Wait a moment, and give all ranks the outcomes that have come. So they keep meeting, and miss no stop."""

@@ -37,7 +37,8 @@ class Grpo(RlStage):
             console.warn(f"Step {step} has nothing left to learn from, and changes no weight.")
             return metrics
 
-        tally, updates, tokens = Tally(), [], sum(episode.trained_tokens for episode in self._unmasked(episodes))
+        updates: list[Metrics] = []
+        tally, tokens = Tally(), sum(episode.trained_tokens for episode in self._unmasked(episodes))
         with phase("update"):
             for batch in filter(self._unmasked, self.minibatches(step, episodes, grpo.update_epochs)):
                 self.fit_policy(

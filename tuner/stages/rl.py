@@ -71,7 +71,7 @@ def joined(episodes: list[Episode], name: str) -> Tensor:
 
 class RlStage(Stage):
     kind = kinds.Kind(rows="prompts", roles=("reference", "reward"))
-    metrics = ("score", "kl", "response_length", "stop_rate")
+    metrics: ClassVar[tuple[str, ...]] = ("score", "kl", "response_length", "stop_rate")
     step_metrics: ClassVar[tuple[str, ...]] = ("loss", "reward", "policy_loss", "entropy")
     missing_stop_penalty = 0.0
 
@@ -172,10 +172,10 @@ class RlStage(Stage):
         by_sequence: bool = False,
         on_policy: bool = False,
     ) -> None:
-        """Add the gradient of `loss`, or else the clipped one, summed over tokens and divided by their count or `divisor`.
+        """Add the gradient of `loss`, or else of the clipped one, over the count of tokens or over `divisor`.
 
-        `by_sequence` first takes each response's mean. `on_policy` takes the old log-probs from this very pass, which is
-        right if the rollout has one update.
+        `by_sequence` first takes each response's mean. `on_policy` takes the old log-probs from this very pass,
+        which is right if the rollout has one update.
         """
         loss = loss or partial(clip_loss, clip_range=clip_range, dual_clip=dual_clip)
         trained = max(1, sum(episode.trained_tokens for episode in episodes))

@@ -24,7 +24,7 @@ Update = Callable[[], Tensor]  # LoRA's delta, in fp32 and in the layout of the 
 
 
 class Merged:
-    """A merged model's tensors, as `pieces`. Those that loading would fuse or split keep the form of the base's files."""
+    """A merged model's tensors, as `pieces`. Those that loading would fuse or split keep their stored form."""
 
     def __init__(self, spec: BackboneSpec) -> None:
         self.spec, self.model, self._dtype = spec, skeleton(spec), DTYPES[spec.dtype]
