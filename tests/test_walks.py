@@ -1,4 +1,4 @@
-"""The three walks that the README leads to, command by command. A tiny model lies where the real one would be fetched."""
+"""The three walks that the README leads to, line by line. A tiny model lies where the real one would be found."""
 
 import re
 import shlex

@@ -52,11 +52,15 @@ def test_the_loss_is_the_reverse_kl_at_the_students_tokens(kit, tmp_path, monkey
     )
 
 
-def test_a_teacher_needs_the_students_vocabulary(kit, tmp_path):
+def test_a_teacher_is_another_language_model_with_the_students_vocabulary(kit, tmp_path):
     teacher = tiny.write_model(tmp_path / "teacher", vocab_size=300)
     stand_in_tokenizer(300).save_pretrained(teacher)
     with pytest.raises(InputError, match=r"teacher.model: .* has another vocabulary"):
         train(pipeline(kit, tmp_path / "run", teacher))
+    with pytest.raises(InputError, match="not a causal language model"):
+        train(pipeline(kit, tmp_path / "run", kit.reward))
+    with pytest.raises(InputError, match="nothing to teach"):
+        pipeline(kit, tmp_path / "run", kit.sft, {"model.adapter": kit.sft})
     with pytest.raises(InputError, match=r"distill needs teacher.model"):
         pipeline(kit, tmp_path / "run", None)
 

@@ -8,9 +8,10 @@ import trl
 from datasets import Dataset
 from transformers import AutoTokenizer
 
+import tuner
 from tests import tiny
 from tuner.errors import InputError
-from tuner.jobs.pipeline import train
+from tuner.jobs.pipeline import Request, run_requests, train
 from tuner.objectives.policy import cispo_loss, clip_loss, gspo_loss
 from tuner.rollout.modes import Gathered
 
@@ -182,3 +183,19 @@ def test_a_step_with_nothing_to_learn_from_changes_no_weight_and_says_so(kit, tm
     torch.testing.assert_close(tiny.weights(tmp_path / "final"), tiny.weights(kit.model), atol=0, rtol=0)
     assert "Step 1 has nothing left to learn from" in (tmp_path / "logs/rank-0.log").read_text()
     assert "loss" not in step and step.get("resampled", 4) == 4
+
+
+def test_a_trial_updates_although_all_its_responses_are_truncated(kit, tmp_path):
+    changes = {"grpo.mask_truncated": True, "grpo.resample": 1}
+    run_requests([Request(kit.pipeline("grpo", tmp_path, changes), ("grpo",), trial=True)], None)
+    assert [step["grad_norm"] > 0 for step in tiny.steps(tmp_path)] == [True, True]
+
+
+def test_measuring_a_recipe_takes_no_fresh_prompts(kit):
+    def measured(resample):
+        changes = {"reward.model": None, "reward.functions": f"{__name__}:by_row", "grpo.resample": resample}
+        return tuner.evaluate(tiny.recipe_of(kit.pipeline("grpo", "unused", changes | {"data.eval": kit.data})))[
+            "metrics"
+        ]
+
+    assert measured(2) == measured(0)

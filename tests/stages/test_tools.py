@@ -1,6 +1,7 @@
 """Episodes with tools and environments."""
 
 import asyncio
+import os
 import threading
 
 import pytest
@@ -46,6 +47,11 @@ def undocumented(a):
 class Counter:
     def __init__(self):
         self.lock = threading.Lock()  # cannot be pickled
+        self.thread = threading.get_ident()
+
+    def __del__(self):
+        if not hasattr(self, "lock"):
+            os._exit(1)  # a copy must not clean up after the live instance
 
     def reset(self, start, **_):
         self.value = start
@@ -53,6 +59,7 @@ class Counter:
 
     def step(self):
         """Count."""
+        assert threading.get_ident() == self.thread
         self.value += 1
         return self.value
 
@@ -65,9 +72,9 @@ class Broken(Counter):
         raise KeyError("no such level")
 
 
-def doubled(environments, completions):
-    assert all(turns[0]["role"] == "assistant" for turns in completions)
-    return [2.0 * environment.get_reward() for environment in environments]
+def doubled(prompts, start, **others):
+    assert all(turns[-1]["content"].endswith(f"from {own}") for turns, own in zip(prompts, start, strict=True))
+    return [2.0 * environment.get_reward() for environment in others["environments"]]
 
 
 @pytest.fixture

@@ -150,7 +150,7 @@ class _Placer:
             key, adapter = f"{role}.model", SavedAdapter.at(section.model)
             self._require_vocabulary(key, section.model)
             own = self._base_of(section.model, adapter, key)
-            if is_classifier(own.config) and role == "teacher":
+            if role == "teacher" and (is_classifier(own.config) or (adapter and adapter.head)):
                 raise InputError(f"{key}: {section.model} is not a causal language model.")
             place, backbone = self._place(role, section, own)
             adapters = self._lay(backbone, **{role: adapter})

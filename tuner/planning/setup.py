@@ -50,7 +50,7 @@ class Setup:
         recipe, data = self.recipe, self.recipe.data
         limit = (data.max_prompt_length if recipe.is_rl else data.max_length) or 0
         longest = limit * self.sequences_per_row
-        if self.data:
+        if self.data and not recipe.rollout.environment:  # which may add to a prompt
             parts = (self.data.train, self.data.eval)
             longest = min(longest, max(int(np.max(part.lengths, initial=1)) for part in parts if part is not None))
         return longest + recipe.response_length

@@ -195,6 +195,10 @@ def _objective(recipe: Recipe) -> Iterator[Problem]:
         yield Problem("reward", f"{recipe.kind.name} needs reward.model or reward.functions")
     if recipe.kind.reads("teacher") and not recipe.teacher.model:
         yield Problem("teacher", f"{recipe.kind.name} needs teacher.model")
+    if recipe.teacher.model == (recipe.model.adapter or recipe.model.name_or_path):
+        yield Problem(
+            "teacher.model", "is what the student starts as, so it has nothing to teach. Set another `model`."
+        )
     if not (recipe.kto.desirable_weight or recipe.kto.undesirable_weight):
         yield Problem("kto.desirable_weight", "is 0 and so is kto.undesirable_weight, which leaves no loss")
 

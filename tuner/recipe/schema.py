@@ -375,8 +375,12 @@ class Rollout(Section):
         return bool(self.top_k or self.min_new_tokens or self.top_p < 1 or self.repetition_penalty != 1)
 
     @property
+    def tool_code(self) -> list[str]:
+        return [*self.tools, *filter(None, [self.environment])]
+
+    @property
     def has_tools(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.tool_code)
 
     @property
     def batch_rows(self) -> int | None:
@@ -544,7 +548,7 @@ class Recipe(Section):
     def named_code(self) -> list[str]:
         """The user's own stage, loss, functions, tools and environment."""
         names = [self.stage, self.grpo.loss, *(function.name for function in self.reward.functions)]
-        return [name for name in (*names, *self.rollout.tools, self.rollout.environment) if name and ":" in name]
+        return [name for name in (*names, *self.rollout.tool_code) if ":" in name]
 
     def with_models(self, names: Mapping[str, str | None]) -> "Recipe":
         """Return a copy with other values for some keys of `named_models`."""

@@ -40,7 +40,7 @@ class Transcript:
     turns: int = 0
     tool_errors: int = 0
     reward: float | None = None  # the environment's own
-    environment: Snapshot | None = None
+    environment: Snapshot | None = None  # on rank 0
 
     @property
     def completion(self) -> list[int]:
@@ -56,7 +56,7 @@ class Player:
 
     def __init__(self, recipe: Recipe, chat: Chat) -> None:
         self._recipe, self._settings, self._chat = recipe, recipe.rollout, chat.for_data(recipe.data.special_text)
-        self._toolbox = Toolbox(recipe.rollout) if recipe.rollout.has_tools and world.is_leader() else None
+        self._toolbox = Toolbox(recipe) if recipe.rollout.has_tools and world.is_leader() else None
         self._pending: dict[int, Future[Any] | None] = {}
 
     def close(self) -> None:
@@ -66,7 +66,8 @@ class Player:
     def play(self, generator: Generator, rows: list[Example], requests: list[Request]) -> list[Transcript]:
         if self._settings.environment:
             added = self._all({number: methodcaller("reset", number, row) for number, row in enumerate(rows)})
-            requests = list(map(self._with_observation, rows, requests, added))
+            rows = list(map(self._with_observation, rows, added))
+            requests = [replace(one, prompt=row.sequences[0].ids) for row, one in zip(rows, requests, strict=True)]
         episodes = [
             Transcript(row, one, Tokens.answer(one.prompt, [])) for row, one in zip(rows, requests, strict=True)
         ]
@@ -78,8 +79,9 @@ class Player:
             ready = [number for number, replies in self._finished().items() if self._reply(episodes[number], replies)]
         if self._settings.environment:
             ends = self._all({number: methodcaller("finish", number, row) for number, row in enumerate(rows)})
-            for episode, end in zip(episodes, ends, strict=True):
-                episode.reward, episode.environment = end
+            for number, (episode, reward) in enumerate(zip(episodes, ends, strict=True)):
+                episode.reward = reward
+                episode.environment = self._toolbox.snapshots.pop(number, None) if self._toolbox else None
         return episodes
 
     def as_sample(self, episode: Transcript) -> dict[str, Any]:
@@ -123,9 +125,9 @@ class Player:
         episode.messages += replies
         return True
 
-    def _with_observation(self, row: Example, request: Request, observation: str) -> Request:
+    def _with_observation(self, row: Example, observation: str) -> Example:
         if not observation:
-            return request
+            return row
         *earlier, last = _as_messages(row.prompt)
         messages = [*earlier, last | {"content": last["content"] + self._chat.specials.shield_untrusted(observation)}]
         prompt, limit = (
@@ -137,7 +139,8 @@ class Player:
                 f"rollout.environment: with what reset added, the prompt at {row.origin} has {len(prompt):,} tokens, "
                 f"over data.max_prompt_length {limit}. Shorten that text, or raise the limit."
             )
-        return replace(request, prompt=prompt)
+        messages[-1] = last | {"content": last["content"] + observation}
+        return replace(row, sequences=(Tokens.answer(prompt, []),), prompt=messages)
 
     def _start(self, work: Work[Any]) -> None:
         toolbox = self._toolbox

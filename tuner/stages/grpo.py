@@ -54,7 +54,7 @@ class Grpo(RlStage):
                 updates.append(self.update(step))
         metrics |= tally.means() | over_updates(updates)
         return metrics | {
-            "loss": metrics["policy_loss"] * tokens / self._divisor(episodes),
+            "loss": metrics.get("loss", metrics["policy_loss"]) * tokens / self._divisor(episodes),
             "kl_coef": grpo.kl_coef,
             "reward": metrics["score"] - grpo.kl_coef * metrics.get("kl", 0.0),
         }

@@ -62,7 +62,7 @@ class RewardProcess:
 
 def _shares(completions: list[Completion], workers: int) -> list[list[Completion]]:
     """Cut a rollout, in order, into at most `workers` runs of whole groups."""
-    groups = [list(group) for _, group in groupby(completions, key=lambda one: id(one.example))]
+    groups = [list(group) for _, group in groupby(completions, key=lambda one: one.example.origin)]
     count = min(workers, len(groups))
     return [list(chain(*groups[len(groups) * i // count : len(groups) * (i + 1) // count])) for i in range(count)]
 

@@ -165,7 +165,7 @@ class RlStage(Stage):
         *,
         first: bool,
         loss: PolicyLoss | None = None,
-        clip_range: float = 0.2,
+        clip_range: float | None = None,
         dual_clip: float | None = None,
         kl_coef: float = 0.0,
         divisor: int | None = None,
@@ -177,7 +177,9 @@ class RlStage(Stage):
         `by_sequence` first takes each response's mean. `on_policy` takes the old log-probs from this very pass,
         which is right if the rollout has one update.
         """
-        loss = loss or partial(clip_loss, clip_range=clip_range, dual_clip=dual_clip)
+        if loss and (clip_range or dual_clip):
+            raise TypeError("fit_policy takes a loss, or the ranges of the clipped one, but not both")
+        loss = loss or partial(clip_loss, clip_range=clip_range or 0.2, dual_clip=dual_clip)
         trained = max(1, sum(episode.trained_tokens for episode in episodes))
         all_per_trained = sum(len(episode.response.ids) for episode in episodes) / trained
         for part in self.micro_batches(episodes):
@@ -191,11 +193,12 @@ class RlStage(Stage):
             losses = losses * weights
             if kl_coef:
                 losses = losses + kl_coef * kl_k3(log_probs, joined(own, "reference_log_probs")) * (weights > 0)
+            tally.add(part, policy_loss=losses * all_per_trained, clip_fraction=clipped, entropy=output["entropy"])
             if by_sequence:
                 pairs = zip(part.split(losses), own, strict=True)
                 losses = torch.cat([values / max(1, episode.trained_tokens) for values, episode in pairs])
+                tally.add(part, loss=losses * all_per_trained)
             self.learn(self.policy, part, losses.sum() / (divisor or trained))
-            tally.add(part, policy_loss=losses * all_per_trained, clip_fraction=clipped, entropy=output["entropy"])
             tally.add(part, approx_kl=kl_k3(old, log_probs))
             if first:
                 tally.add(

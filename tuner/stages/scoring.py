@@ -96,6 +96,6 @@ class Scorer:
         for one in completions:
             ids = scorer_ids(chat, setting.chat, one.example, one.ids, input=self._reward.input, max_length=limit)
             rows.append([Tokens(ids, [False] * len(ids))])
-        groups = [id(one.example) for one in completions]
+        groups = [one.example.origin for one in completions]
         batcher = Batcher(setting.recipe.train, model.backbone.unpadded)
         return batcher.map(rows, lambda part: model.scores(part.sequences).tolist(), groups)

@@ -25,6 +25,7 @@ from tuner.tools.chat import answer_text
 from tuner.tools.inference import RESULT, START, Inference, Sampling
 from tuner.tools.results import Result
 from tuner.training.batching import Batcher, MicroBatch
+from tuner.user_code import ScriptObjects
 
 Output = dict[str, Any]
 
@@ -46,12 +47,13 @@ def generate(
     else:
         result = sampling.applied_to(result).overridden(overrides, (*_KEYS, *_SAMPLING_KEYS))
     topology, start = topology_of(result.recipe.launch), result.first_model() if compare else None
-    rows = launch.run(topology, _score if result.is_reward_model else partial(_answer, start=start), result)
+    answer = partial(_answer, start=start, _script_objects=ScriptObjects(result.recipe.rollout.tool_code))
+    rows = launch.run(topology, _score if result.is_reward_model else answer, result)
     return rows if topology.shows_outcome() else None
 
 
 @without_logs()
-def _answer(result: Result, start: Model | None) -> list[Output]:
+def _answer(result: Result, start: Model | None, _script_objects: object) -> list[Output]:
     session = Inference.of(result, start)
     recipe, chat = session.recipe, session.chat
     data = prepare(recipe, chat)

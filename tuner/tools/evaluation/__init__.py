@@ -48,7 +48,9 @@ def evaluate(result: Result, file: str | None = None, overrides: Sequence[str] =
     if isinstance(result, RecipeStart):
         outcome = _of_recipe(result, file, topology)
     else:
-        functions = ScriptObjects(one.name for one in result.recipe.reward.functions)
+        functions = ScriptObjects(
+            [*(one.name for one in result.recipe.reward.functions), *result.recipe.rollout.tool_code]
+        )
         outcome = launch.run(topology, _measure, result, file, functions)
     return outcome if topology.shows_outcome() else None
 

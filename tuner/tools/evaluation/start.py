@@ -64,7 +64,7 @@ def _of_responses(stage: RlStage, rows: list[Example]) -> dict[str, Estimate]:
         if groups is None:
             console.say(f"Sampling a group of {recipe.group_size} responses to each prompt, as a step does")
             with torch.no_grad(), stage.policy.evaluating():
-                stage.roll_out(1, rows, recipe.group_size, exact=False)
+                RlStage.sample(stage, 1, rows, recipe.group_size)  # these rows alone, with no resampling
             own = responses.tabled(stage.samples, recipe.group_size, recipe)
             table |= {name: values for name, values in own.items() if count == 1 and name.startswith("pass@")}
             groups = own.get("score")
