@@ -27,13 +27,13 @@ def write_mxfp4(folder):
     return _rewrite(base, weights, {"quant_method": "mxfp4"})
 
 
-def write_fp8(folder):
-    base = tiny.write_model(folder, "qwen3_moe")
+def write_fp8(folder, **sizes):
+    base = tiny.write_model(folder, "qwen3_moe", **sizes)
     weights, draw = tiny.weights(base), torch.Generator().manual_seed(0)
     for key in [key for key in weights if key.endswith("_proj.weight")]:
         weights[key] = (100 * weights[key]).to(torch.float8_e4m3fn)
         weights[f"{key}_scale_inv"] = (
-            0.5 + torch.rand([size // 16 for size in weights[key].shape], generator=draw)
+            0.5 + torch.rand([-(-size // 16) for size in weights[key].shape], generator=draw)
         ) / 100
     return _rewrite(
         base, weights, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}

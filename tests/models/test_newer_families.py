@@ -91,15 +91,56 @@ def test_a_run_from_before_expert_lora_resumes_without_it(kit, tmp_path):
 
 
 @pytest.mark.parametrize("write", [write_mxfp4, write_fp8])
-def test_a_base_in_mxfp4_or_fp8_trains_and_exports(write, kit, tmp_path):
+def test_a_base_in_mxfp4_or_fp8_trains_and_exports(write, kit, tmp_path, monkeypatch):
     base = write(tmp_path / "base")
     train(own := tiny.pipeline("sft", tmp_path / "sft", base, kit.data, ONE_STEP | {"lora.experts": True}))
     tuner.export(tmp_path / "sft", tmp_path / "export")
     rows = tiny.some_sequences(tiny.job_of(own))
-    expected = tiny.stock_outputs(tiny.stock(base, tmp_path / "sft/final", dtype=torch.float32), rows)
+    monkeypatch.chdir(tmp_path / "sft/final")
+    exec(Path("README.md").read_text().split("```python")[1].split("```")[0], loaded := {})
+    expected = tiny.stock_outputs(loaded["model"], rows)
     torch.testing.assert_close(
         tiny.stock_outputs(every_model.stock(tmp_path / "export"), rows), expected, atol=1e-4, rtol=0
     )
+
+
+def test_fp8_blocks_that_are_cut_short_get_their_own_scales(kit, tmp_path):
+    base = write_fp8(tmp_path / "base", head_dim=12)  # keys have 24 rows, in blocks of 16
+    job, key = (
+        tiny.job_of(tiny.pipeline("sft", "unused", base, kit.data, {"lora": None})),
+        "model.layers.0.self_attn.k_proj.weight",
+    )
+    stored, loaded = (
+        tiny.weights(base),
+        PlacedModels(job.placement, job.recipe)["policy"].backbone.model.get_parameter(key),
+    )
+    for row in (13, 17):
+        assert loaded[row, 20].item() == pytest.approx(
+            (stored[key][row, 20].float() * stored[f"{key}_scale_inv"][row // 16, 1]).item()
+        )
+
+
+def test_a_wrapped_result_has_its_processors_settings_and_its_card_loads_it(kit, tmp_path, monkeypatch):
+    base, _ = every_model.write_model(tmp_path / "base", "qwen3_5")
+    Path(base, "preprocessor_config.json").write_text('{"patch_size": 16}')
+    for name, changes in {"full": {"lora": None}, "lora": {}}.items():
+        train(own := tiny.pipeline("sft", tmp_path / name, base, kit.data, ONE_STEP | changes))
+    for folder in (tmp_path / "full/final", tuner.export(tmp_path / "lora", tmp_path / "export")):
+        assert (folder / "preprocessor_config.json").read_text() == '{"patch_size": 16}'
+    monkeypatch.chdir(tmp_path / "lora/final")
+    exec(Path("README.md").read_text().split("```python")[1].split("```")[0], loaded := {})
+    rows = tiny.some_sequences(tiny.job_of(own))
+    torch.testing.assert_close(
+        *(tiny.stock_outputs(one, rows) for one in (loaded["model"], tiny.stock(tmp_path / "export"))),
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_embeddings_in_each_layer_take_no_added_tokens(kit, tmp_path):
+    base, _ = every_model.write_model(tmp_path / "base", "gemma4")
+    with pytest.raises(InputError, match="embeddings in each layer"):
+        train(tiny.pipeline("sft", tmp_path / "run", base, kit.data, {"model.special_tokens": ["<a>"]}))
 
 
 def test_a_wrapped_model_is_held_without_its_towers_and_takes_others_adapters(kit, tmp_path):

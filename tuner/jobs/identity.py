@@ -66,9 +66,9 @@ def describe(written: Recipe, schedule: Schedule, data: Prepared, chat: Chat, pl
     }
 
 
-def formats_as_released(earlier: dict[str, Any] | None) -> bool:
-    """Whether the run began before `data.turns`, and so keeps the tokens that its rows had then."""
-    return earlier is not None and earlier.get("formats_as_released", True)
+def formatting(earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """For `load_chat`, so that rows get the tokens they had: on the run's first day, and before `data.turns`."""
+    return {"as_released": earlier.get("formats_as_released", True), "day": earlier.get("day")} if earlier else {}
 
 
 def with_earlier_batch(recipe: Recipe, earlier: dict[str, Any] | None) -> Recipe:

@@ -38,7 +38,7 @@ def make_job(name: str, written: Recipe, topology: Topology, earlier: dict[str, 
     written = apply_user_config(written, None if earlier else topology.world_size)  # a resume may have other ranks
     recipe = resolve(identity.with_earlier_batch(written, earlier), topology.world_size, world.on_gpu())
     identity.keep_experts_frozen(recipe, earlier)
-    chat = load_chat(recipe.model, as_released=identity.formats_as_released(earlier), day=(earlier or {}).get("day"))
+    chat = load_chat(recipe.model, **identity.formatting(earlier))
     placement = place_roles(recipe, chat, critic_apart="critic" in (earlier or {}).get("engines", {}))
     data = prepare(recipe, chat)
     hardware = Hardware.here(topology.world_size, topology.nproc)

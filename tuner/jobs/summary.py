@@ -88,6 +88,8 @@ def after_loading(stage: Stage) -> None:
         _show(
             "experts", "the routed experts " + ("get LoRA" if has_lora else "are frozen; lora.experts gives them LoRA")
         )
+    if adapters.has_fused_experts and stage.recipe.model.quantize:
+        console.warn("model.quantize leaves the routed experts, which are most of the weights, in model.dtype.")
     if is_wrapped(stage.policy.backbone.spec.config):
         _show("towers", "only the text model is held and trained")
     if fused := sum(liger.fused_count(engine.module) for engine in stage.setting.models.engines()):

@@ -13,6 +13,7 @@ from tuner.recipe import kinds
 Record = dict[str, Any]  # the content of a result's tuner.json
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes, but for 1
+_WIDENERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 _EXPORTED = "~/tuned-model"
 
 
@@ -64,6 +65,8 @@ def _load_lines(record: Record, base: str) -> list[str]:
     else:
         options = ", num_labels=1" if _scores(record) else ""
         options += f", revision={record['revision']!r}" if record.get("revision") else ""
+        if widener := _WIDENERS.get(record.get("base_quantization", "")):
+            lines[0], options = f"{lines[0]}, {widener}", f"{options}, quantization_config={widener}(dequantize=True)"
         lines = ["from peft import PeftModel", *lines, f"base = {auto}.from_pretrained({base!r}{options}{trust})"]
         lines += ["base.resize_token_embeddings(len(tokenizer))"] if record.get("resized") else []
         lines.append('model = PeftModel.from_pretrained(base, ".")')

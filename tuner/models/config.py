@@ -78,10 +78,12 @@ def unscaled_context(config: Any, kind: str) -> int:
     config = text_config(config)
     rope = getattr(config, "rope_parameters", None) or {}
     current = rope.get("rope_type")
-    if current is None or getattr(config, "alibi", False):
+    if current is None and rope:
         raise InputError(
-            f"model.rope_scaling: {config.model_type} has no rotary positions that can be scaled. Remove the key."
+            f"model.rope_scaling: {config.model_type} has other rope in each kind of layer. Remove the key."
         )
+    if current is None or getattr(config, "alibi", False):
+        raise InputError(f"model.rope_scaling: {config.model_type} has no rotary positions to scale. Remove the key.")
     if current not in ("default", kind):
         raise InputError(f"model.rope_scaling: the model already has {current} scaling. Remove the key.")
     return round(config.max_position_embeddings / (rope["factor"] if current == kind else 1))

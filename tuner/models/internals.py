@@ -113,6 +113,26 @@ def loaded_names(model: Any, keys: list[str]) -> dict[str, tuple[str, bool]]:
 
 
 @contextmanager
+def loading_from(stored: Mapping[str, Any]) -> Iterator[None]:
+    """Make `from_pretrained` read these tensors, each when it needs it, in place of the files' own.
+
+    Its `state_dict` argument wants them all in memory. Its own widening of FP8 misreads a last block that is cut short.
+    """
+    load, lazy = PreTrainedModel._load_pretrained_model, {name: _Lazy(one.read) for name, one in stored.items()}
+    replaced = staticmethod(lambda model, _, *args, **kwargs: load(model, lazy, *args, **kwargs))
+    with patching.attribute(PreTrainedModel, "_load_pretrained_model", replaced):
+        yield
+
+
+class _Lazy:
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._read()[index]
+
+
+@contextmanager
 def loading_into_shards(config: dict[str, Any] | None, stored: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
     """Make `from_pretrained` and resizing shard one model, if `config` is for ZeRO-3. `stored` gives its tensors.
 

@@ -1,6 +1,7 @@
 """Load a base model, straight into shards under ZeRO-3, or build its empty skeleton."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -43,15 +44,15 @@ def load_base(spec: BackboneSpec, engine_config: dict[str, Any] | None, seed: in
         )
     if not (engine_config and engine_config["zero_optimization"]["stage"] == 3):
         options["device_map"] = {"": world.device()}
-        if quantization_of(spec.config) in WIDENED:
-            config.quantization_config = dict(spec.config.quantization_config) | {"dequantize": True}
     if spec.classifier and not spec.own_pooling:  # DeepSpeed-Chat's name for the trunk, and its earlier spelling
         prefix = getattr(architecture.language_class(config), "base_model_prefix", "model")
         options["key_mapping"] = {r"^rwtranr?sformer\.": f"{prefix}."}
-    with internals.loading_into_shards(engine_config, partial(weight_files.stored_tensors, spec)):
+    tensors, auto = partial(weight_files.stored_tensors, spec), architecture.auto_class(config, spec.classifier)
+    widening = internals.loading_from(tensors()) if quantization_of(spec.config) in WIDENED else nullcontext()
+    with widening, internals.loading_into_shards(engine_config, tensors):
         try:
             model, report = hub.from_pretrained(
-                architecture.auto_class(config, spec.classifier),
+                auto,
                 spec.name,
                 spec.revision,
                 config=config,
@@ -165,6 +166,11 @@ def _grow_vocabulary(model: Any, spec: BackboneSpec) -> int:
     ]
     needed = max([size, *rows, *(token + 1 for token in spec.new_token_ids)])
     if needed > size:
+        if getattr(spec.text, "hidden_size_per_layer_input", None):
+            raise InputError(
+                f"{spec.key}: {spec.name} has embeddings in each layer too, which cannot take more tokens. "
+                "Use some of its tokenizer's unused ones."
+            )
         model.resize_token_embeddings(needed, mean_resizing=False)
     return size
 

@@ -1,5 +1,6 @@
 """Write the trained model so that stock transformers and peft load it, with nothing else applied first."""
 
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,13 +12,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tuner import __version__
+from tuner import __version__, hub
 from tuner.data.chat import Chat
 from tuner.distributed import shards, world
 from tuner.models import adapter_files, internals, stored
 from tuner.models.architecture import auto_class
 from tuner.models.card import model_card
-from tuner.models.config import set_for_text, text_config, widened
+from tuner.models.config import is_wrapped, quantization_of, set_for_text, text_config, widened
 from tuner.models.roles import Role
 from tuner.models.specs import DTYPES, BackboneSpec
 from tuner.models.weight_files import carried, saved_buffers
@@ -26,6 +27,7 @@ from tuner.recipe.schema import Recipe
 from tuner.runs.files import write_json
 from tuner.runs.tensors import Piece, write_shards
 
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # Gives one rank a trained parameter's whole fp32 value, and the others None. All ranks call it together.
 Reader = Callable[[nn.Parameter, int], Tensor | None]
 
@@ -55,6 +57,7 @@ def write_result(
             ),
             "whole_modules": sorted(role.backbone.adapters.swapped),
             "new_rows": _new_rows(role),
+            "base_quantization": quantization_of(role.backbone.spec.config),
             "peft_misreads": bool(role.spec.adapters) and _peft_misreads(folder, role),
             "trust_remote_code": model.trust_remote_code,
         }
@@ -108,6 +111,14 @@ def _write_model(folder: Path, role: Role, read: Reader, weight_map: dict[str, s
     if world.is_leader():
         write_index(folder, weight_map, sum((folder / file).stat().st_size for file in set(weight_map.values())))
         saved_config(spec, model).save_pretrained(folder)
+        copy_processor(spec, folder)
+
+
+def copy_processor(spec: BackboneSpec, folder: Path) -> None:
+    """A wrapped model does not load in `AutoProcessor` or vLLM without the settings for its towers' inputs."""
+    for name in _PROCESSOR_FILES if is_wrapped(spec.config) else ():
+        if path := hub.find_file(spec.name, name, spec.revision):
+            shutil.copyfile(path, folder / name)
 
 
 def write_index(folder: Path, weight_map: dict[str, str], size: int) -> None:

@@ -72,7 +72,7 @@ class Inference:
         """Check all that needs no weights. `start` is the model to compare with, if any."""
         recipe = result.recipe.model_copy(update={"model": result.model(), "lora": None})
         recipe = resolve(recipe, world.size(), world.on_gpu())
-        chat = load_chat(recipe.model)
+        chat = load_chat(recipe.model, **{} if recipe.kind is GENERATE else result.formatting)
         placement = place_frozen(recipe, chat, with_teacher=True)
         if start:
             _add_start(placement, recipe, start, chat)

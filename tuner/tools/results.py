@@ -1,13 +1,14 @@
 """From what the user names as RUN to one trained model. Nothing here changes a run's folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from tuner import console
 from tuner.errors import InputError
+from tuner.jobs import identity
 from tuner.models import stored
 from tuner.recipe import checks, kinds
 from tuner.recipe.loading import changed
@@ -29,6 +30,7 @@ class Result:
     step: int | None = None
     held_out: str | None = None  # the fingerprint of the rows that the run evaluated on
     vocabulary: int | None = None  # the limit on token ids that the run sampled under
+    formatting: dict[str, Any] = field(default_factory=dict)  # for `load_chat` to give rows the tokens that the run did
     earlier_finals: tuple[Path, ...] = ()  # of the other stages, if RUN named a run of several
 
     @property
@@ -146,7 +148,8 @@ def _read(path: Path) -> Result:
     stage_folder = path.parents[1] if path.parent.name == "checkpoints" else path.parent
     record, state = stored.record(str(path)), sealed.state
     recipe = _relocated(Recipe.model_validate(state["recipe"]).as_kind(kinds.from_record(record)), stage_folder.parent)
-    return Result(path, record, recipe, sealed.step, state["inputs"].get("data.eval"), state.get("vocabulary"))
+    held_out, vocabulary = state["inputs"].get("data.eval"), state.get("vocabulary")
+    return Result(path, record, recipe, sealed.step, held_out, vocabulary, identity.formatting(state))
 
 
 def _relocated(recipe: Recipe, top: Path) -> Recipe:

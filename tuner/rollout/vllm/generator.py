@@ -19,6 +19,8 @@ from tuner.distributed.partition import deal
 from tuner.distributed.scratch import scratch_folder
 from tuner.errors import StepError
 from tuner.models import serving
+from tuner.models.config import is_wrapped
+from tuner.models.results import copy_processor
 from tuner.models.roles import Role
 from tuner.models.specs import DTYPES
 from tuner.planning.hardware import host_bytes
@@ -102,6 +104,7 @@ class VllmGenerator:
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._config.save_pretrained(self._folder / "model")
         self.chat.save(self._folder / "model")
+        copy_processor(self.policy.backbone.spec, self._folder / "model")
         for index, number in enumerate(range(first, first + per_team)):
             server = (
                 vllm.url[index] if vllm.url else ServerProcess(vllm, self._flags(), groups[index], self._folder, number)
@@ -130,6 +133,7 @@ class VllmGenerator:
             "revision": self._rank is not None and spec.revision,
             "trust-remote-code": spec.trust_remote_code,
             "dtype": str(DTYPES[spec.dtype]).removeprefix("torch."),
+            "language-model-only": is_wrapped(spec.config),
             "generation-config": "vllm",
             "logprobs-mode": "raw_logprobs" if self._is_raw else "processed_logprobs",
             "max-model-len": self.max_length,
@@ -164,6 +168,8 @@ class VllmGenerator:
             serving.write_adapter(folder if self._leads else None, self.policy)
         else:
             serving.write_merged(folder, self.policy, self._team)
+            if self._leads:
+                copy_processor(self.policy.backbone.spec, folder)
         return Weights(name, base, adapter=folder) if self._rank else Weights(name, str(folder), whole=folder)
 
     def _on_replicas(self, action: Callable[[int, Replica], T]) -> list[T]:

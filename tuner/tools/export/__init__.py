@@ -14,7 +14,7 @@ from tuner.models import internals, stored
 from tuner.models.card import model_card
 from tuner.models.config import set_for_text
 from tuner.models.placement import place_frozen
-from tuner.models.results import saved_config, write_index
+from tuner.models.results import copy_processor, saved_config, write_index
 from tuner.planning.hardware import parse_size
 from tuner.recipe.schema import Reward
 from tuner.runs.checkpoint import Checkpoint
@@ -101,6 +101,7 @@ def _write_config(folder: Path, merged: Merged, chat: Chat) -> None:
     else:
         set_for_text(config, tie_word_embeddings=merged.tied)
     config.save_pretrained(folder)
+    copy_processor(merged.spec, folder)
     if model.is_custom_code():
         custom_object_save(model, folder)
 
