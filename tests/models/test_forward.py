@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
 from tuner.data.examples import Tokens
-from tuner.errors import InputError
 from tuner.models import varlen
 from tuner.models.heads import LogitRule
 from tuner.models.roles import PlacedModels
@@ -69,10 +68,11 @@ def test_capped_and_scaled_logits(kit, tmp_path, family):
     torch.testing.assert_close(ours, tiny.stock_outputs(tiny.stock(model), SEQUENCES), atol=1e-5, rtol=0)
 
 
-def test_an_architecture_with_unknown_logit_arithmetic_is_refused(kit, tmp_path, monkeypatch):
+def test_an_architecture_with_unknown_logit_arithmetic_makes_its_own_logits(kit, tmp_path, monkeypatch):
     monkeypatch.setattr(LogitRule, "of", lambda config: LogitRule())
-    with pytest.raises(InputError, match="other logits"):
-        roles("sft", tiny.write_model(tmp_path, "cohere", logit_scale=3.0), kit.data)["policy"]
+    model = tiny.write_model(tmp_path, "cohere", logit_scale=3.0)
+    ours = roles("sft", model, kit.data)["policy"].log_probs(SEQUENCES)
+    torch.testing.assert_close(ours, tiny.stock_outputs(tiny.stock(model), SEQUENCES), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("chunked", [True, False])
