@@ -95,7 +95,7 @@ def as_rank_zero():
 
 def random_base(spec, config, seed):
     with loading.internals.loading_into_shards(config, dict):
-        model = loading.AutoModelForCausalLM.from_config(
+        model = loading.architecture.auto_class(spec.config).from_config(
             loading._config(spec), dtype=loading.DTYPES[spec.dtype], attn_implementation=loading._attention(spec)
         )
     for parameter in model.parameters():

@@ -45,6 +45,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    # TRL's scripts would end the process group that other tests' DeepSpeed engines share.
+    monkeypatch.setattr("accelerate.Accelerator.end_training", lambda _: None)
 
 
 @pytest.fixture(scope="module")

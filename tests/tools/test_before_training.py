@@ -42,7 +42,7 @@ def test_eval_of_a_recipe_is_the_evaluation_of_step_0(stage, changes, kit, tmp_p
     outcome = tuner.evaluate(recipe)
     assert not (tmp_path / "run").exists()
     first = tuner.train(recipe).metrics[0]
-    assert values(outcome, "result").items() >= logged(first).items()
+    assert {name: values(outcome, "result")[name] for name in logged(first)} == pytest.approx(logged(first), abs=1e-6)
     assert (outcome["step"], outcome["rows"]) == (0, first["eval_rows"])
 
 

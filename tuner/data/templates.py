@@ -81,7 +81,7 @@ class Template:
     ) -> None:
         self.source, self.args, self.as_released = source, args or {}, as_released
         self.takes = set(re.findall(r"\w+", source)) - {"messages", "tools", "add_generation_prompt"}
-        self._variables = dict(tokenizer.special_tokens_map) | self.args
+        self.variables = dict(tokenizer.special_tokens_map) | self.args
         self.day = (day or date.today().isoformat()) if "strftime_now" in self.takes else None
         self._dated = _NOW.sub(lambda call: repr(date.fromisoformat(str(self.day)).strftime(call[2])), source)
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
@@ -106,7 +106,7 @@ class Template:
     def with_args(self, args: dict[str, Any]) -> "Template":
         """Return this template with a row's own arguments on top of the model's."""
         own = copy.copy(self)
-        own._variables = self._variables | {name: value for name, value in args.items() if name in self.takes}
+        own.variables = self.variables | {name: value for name, value in args.items() if name in self.takes}
         return own
 
     @property
@@ -157,7 +157,7 @@ class Template:
         # This is what `apply_chat_template` calls; going to it directly spares its set-up for each row.
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        options = self._variables | options | {"chat_template": self._dated, "add_generation_prompt": prompt}
+        options = self.variables | options | {"chat_template": self._dated, "add_generation_prompt": prompt}
         try:
             texts, _ = render_jinja_template([self._spelling.of(messages)], tools=tools, **options)
         except Exception as error:  # a template is a program, and can fail in any way
