@@ -44,6 +44,7 @@ MROPE |= dict.fromkeys(("glm4v", "glm46v", "glm_ocr", "glmga"), (2, 3, 3)) | {"g
 TRAITS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4_text": {"attention_chunk_size": 16, "floor_scale": 16},
+    "doge": {"keep_window_size": 2048},  # in a longer row, its own top-k breaks ties by the batch's width
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "falcon_h1": {"lm_head_multiplier": 0.5},

@@ -209,6 +209,18 @@ def test_a_router_that_is_named_is_refused(kit, tmp_path):
         train(tiny.pipeline("sft", tmp_path / "run", base, kit.data, {"lora.target_modules": ["router"]}))
 
 
+def test_a_router_that_is_a_plain_layer_gets_lora_only_in_a_run_that_began_with_it(kit, tmp_path):
+    base, _ = every_model.write_model(tmp_path / "base", "afmoe")
+    recipe = tiny.recipe_of(tiny.pipeline("sft", "unused", base, kit.data))
+    new = make_job("sft", recipe, Topology(1))
+    released = make_job(
+        "sft", recipe, Topology(1), {k: v for k, v in new.identity.items() if k != "formats_as_released"}
+    )
+    for job, count in ((new, 0), (released, 1)):
+        layers = PlacedModels(job.placement, job.recipe)["policy"].backbone.adapters.layers
+        assert any("router" in path for path in layers) == count
+
+
 def test_rslora_scales_by_the_root_of_the_rank(kit, tmp_path):
     for name, lora in {"root": {"r": 4, "alpha": 6, "rslora": True}, "plain": {"r": 4, "alpha": 12}}.items():
         train(tiny.pipeline("sft", tmp_path / name, kit.model, kit.data, {"lora": lora}))

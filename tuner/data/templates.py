@@ -180,7 +180,9 @@ class Template:
             return supported - {"tool calls"}
         if "tool calls" in supported or self.as_released:
             return supported
-        self._spelling = self._spelling._replace(json_arguments=True)  # if this fails too, calls are folded
+        self._spelling = folding.Spelling(
+            self._spelling.content_parts, json_arguments=True
+        )  # if this fails too, calls are folded
         return supported | {"tool calls"} if self._prints(*_PROBES["tool calls"]) else supported
 
     def _find_stops(self, between: str, known: set[str]) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import difflib
 import math
 import re
 import warnings
@@ -15,18 +14,16 @@ from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from tuner.distributed import shards
 from tuner.errors import InputError
 from tuner.models import adapter_files, experts, internals
-from tuner.models.config import is_wrapped, text_config
 from tuner.models.loading import embeddings, generator
 from tuner.models.specs import AdapterSpec
 from tuner.models.stored import other_shape, unmatched_keys
+from tuner.models.targets import Targets, key_of
 
 _ON_AN_EXPERT = re.compile(r"\.experts\.\d+\.")
-_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # those for which peft refuses it
 
 
 class Swappable(nn.Module):
@@ -50,11 +47,10 @@ class Adapters:
 
     def __init__(self, model: Any, specs: dict[str, AdapterSpec], seed: int) -> None:
         self._model = model
-        self._modules = dict(model.named_modules())  # as they were before any adapter
+        self.targets = Targets(model)
+        self._modules, self._projections = self.targets.modules, self.targets.projections
         self.embeddings = embeddings(model)
-        self._is_classifier = model.get_output_embeddings() is None
         self._is_skeleton = next(model.parameters()).is_meta
-        self._projections = experts.projections(model)
         self.has_fused_experts = bool(self._projections)
         self.swapped: dict[str, Swappable] = {}
         self._active: tuple[str, ...] | None = None
@@ -109,24 +105,9 @@ class Adapters:
                     found[key] = weight, self.layers.get(path) if key.endswith(".weight") else self.experts.get(key)
         return found
 
-    def shortest_names(self, paths: Iterable[str]) -> list[str]:
-        """Name these modules by their last part, if that matches no others. A tower that is not loaded may have any.
-
-        peft takes a bare `down_proj` to mean the routed experts as well, so beside those a name has two parts.
-        """
-        paths, parts = set(paths), 1 + self.has_fused_experts
-        if is_wrapped(self._model.config):
-            return sorted(paths)
-        names = {".".join(path.split(".")[-parts:]) for path in paths}
-        return sorted(names if set(self._matching(names)) == paths else paths)
-
-    def _matching(self, names: Iterable[str]) -> list[str]:
-        endings = tuple(f".{name}" for name in names)
-        return [path for path in self._modules if f".{path}".endswith(endings)]
-
     def saved_weights(self, spec: AdapterSpec) -> dict[str, Tensor]:
         assert spec.saved
-        return adapter_files.for_model(spec.saved, self._modules, self._projections, self._is_classifier)
+        return adapter_files.for_model(spec.saved, self._modules, self._projections, self.targets.is_classifier)
 
     def _whole_modules(self, name: str, spec: AdapterSpec) -> list[str]:
         """The paths of the modules that this adapter replaces whole."""
@@ -134,49 +115,9 @@ class Adapters:
             owners = {key.rpartition(".")[0] for key in self.saved_weights(spec) if ".lora_" not in key}
             paths = [path for path in self._modules if path in owners and path]
         else:
-            paths = self._named(name, "modules_to_save", spec.lora.modules_to_save if spec.lora else [])
+            paths = self.targets.named(name, "modules_to_save", spec.lora.modules_to_save if spec.lora else [])
             paths = [path for path in self._modules if _within(path, paths) and _owns_weights(self._modules[path])]
         return sorted({*paths, *(self.embeddings if spec.new_token_ids else [])})
-
-    def _named(self, adapter: str, key: str, names: list[str], kinds: tuple[type, ...] = (nn.Module,)) -> list[str]:
-        known = {path.rpartition(".")[2] for path, module in self._modules.items() if isinstance(module, kinds)}
-        for name in names:
-            if self._is_classifier and name in ("lm_head", "embed_out", "score"):
-                continue  # a recipe's language-model stages share these lists with its scoring models
-            if not any(isinstance(self._modules[path], kinds) for path in self._matching([name])):
-                near = difflib.get_close_matches(name, sorted(known), n=8, cutoff=0)
-                raise InputError(f"{_key(adapter, key)}: {name!r} matches no such module. Try {', '.join(near)}.")
-        return [path for path in self._matching(names) if isinstance(self._modules[path], kinds)]
-
-    def _targets(self, name: str, wanted: str | list[str], whole: list[str], with_experts: bool = True) -> list[str]:
-        kinds = (nn.Linear, Conv1D, nn.Embedding)
-        candidates = [path for path, module in self._modules.items() if isinstance(module, kinds)]
-        routed = experts.named(self._projections, wanted) if with_experts else {}
-        unfit = {path: reason for path in candidates if (reason := self._why_no_lora(path))}
-        if wanted in ("all-linear", ["all-linear"]):
-            paths = [path for path in candidates if not isinstance(self._modules[path], nn.Embedding)]
-            paths = [path for path in paths if path not in self.embeddings and path not in unfit]
-        elif isinstance(wanted, str) and not wanted.isidentifier():
-            paths = [path for path in candidates if re.fullmatch(wanted, path)]
-        else:
-            names = [wanted] if isinstance(wanted, str) else wanted
-            dense = [one for one in names if one not in routed or self._matching([one])]
-            paths = self._named(name, "target_modules", dense, kinds)
-        if path := next((path for path in paths if path in unfit), None):
-            raise InputError(f"{_key(name, 'target_modules')}: {path} {unfit[path]}. Leave it out.")
-        if not (paths := [path for path in paths if path not in whole]) and not routed:
-            raise InputError(
-                f"{_key(name, 'target_modules')}: {wanted!r} matches no layer. "
-                f"A regex must match a whole name, such as {candidates[len(candidates) // 2]}."
-            )
-        return paths
-
-    def _why_no_lora(self, path: str) -> str | None:
-        if "Router" in type(self._modules[path]).__name__:
-            return "is a router, which LoRA cannot wrap"
-        if path.endswith(".out_proj") and text_config(self._model.config).model_type in _MAMBA:
-            return "is read past its LoRA by Mamba's fused kernel"
-        return None
 
     def _inject(self, name: str, spec: AdapterSpec, whole: list[str]) -> None:
         if spec.saved and self.has_fused_experts and any(map(_ON_AN_EXPERT.search, spec.saved.weights)):
@@ -190,7 +131,7 @@ class Adapters:
             options |= {"modules_to_save": None, "init_lora_weights": True, "ensure_weight_tying": False}
             options["exclude_modules"] = options.get("exclude_modules") or whole or None
             weights = self.saved_weights(spec)
-            if self._projections or is_wrapped(self._model.config):  # its own names may mean more than these layers
+            if self._projections or self.targets.is_wrapped:  # its own names may mean more than these layers
                 layers = {key.partition(".lora_")[0] for key in weights if ".lora_" in key}
                 options |= {"target_modules": sorted(layers - self._projections.keys()), "target_parameters": None}
                 options |= dict.fromkeys(("layers_to_transform", "layers_pattern", "exclude_modules"))
@@ -198,10 +139,10 @@ class Adapters:
             ranks = {path: down.shape[1] for path, down in downs.items() if down is not None}
         else:
             assert spec.lora
-            targets = self._targets(name, spec.lora.target_modules, whole, spec.lora.experts is not False)
+            targets = self.targets.dense(name, spec, whole)
             options = {"r": spec.lora.r, "lora_alpha": spec.lora.alpha or 2 * spec.lora.r, "target_modules": targets}
             options["use_rslora"] = spec.lora.rslora
-            ranks = dict.fromkeys(self._routed(name, spec), spec.lora.r)
+            ranks = dict.fromkeys(self.targets.routed(name, spec), spec.lora.r)
         for path, rank in ranks.items():
             pattern = options.get("alpha_pattern") or {}
             alpha = pattern.get(get_pattern_key(pattern, path), options["lora_alpha"])
@@ -214,19 +155,8 @@ class Adapters:
                 internals.inject_as_named(config, self._model, name, self._is_skeleton)
             except ValueError as error:
                 raise InputError(
-                    f"{spec.saved.name if spec.saved else _key(name, 'target_modules')}: {error}"
+                    f"{spec.saved.name if spec.saved else key_of(name, 'target_modules')}: {error}"
                 ) from None
-
-    def _routed(self, name: str, spec: AdapterSpec) -> list[str]:
-        """The routed experts' projections that a new adapter gets."""
-        assert spec.lora
-        named = experts.named(self._projections, spec.lora.target_modules) if spec.lora.experts is None else {}
-        paths = [path for path in self._projections if spec.lora.experts or any(path in own for own in named.values())]
-        if spec.lora.experts and not paths and name != "critic":  # a critic with `lora: same` may be another model
-            raise InputError("lora.experts: the model has no routed experts in fused tensors. Remove the key.")
-        if paths and spec.dropout:
-            raise InputError("lora.dropout: peft loads no adapter that has it on routed experts. Remove the key.")
-        return paths
 
     def _copy_modules(self, name: str, spec: AdapterSpec, paths: list[str]) -> None:
         for path in paths:
@@ -238,7 +168,7 @@ class Adapters:
             source = self.swapped[path].module_for(spec.below)
             if any(not parameter.is_floating_point() for parameter in source.parameters()):
                 raise InputError(
-                    f"{_key(name, 'modules_to_save')}: {path} is quantized, so it cannot be trained whole."
+                    f"{key_of(name, 'modules_to_save')}: {path} is quantized, so it cannot be trained whole."
                 )
             with shards.whole(source.parameters()):
                 self.swapped[path].copies[name] = copy.deepcopy(source)
@@ -284,7 +214,7 @@ class Adapters:
         layers -= self._projections.keys()
         if (
             lora.target_modules != own["target_modules"]
-            and set(self._targets(name, lora.target_modules, whole)) != layers
+            and set(self.targets.dense(name, spec, whole)) - self.targets.routers != layers - self.targets.routers
         ):
             raise other_shape("target_modules", lora.target_modules, own["target_modules"])
         if lora.modules_to_save != own["modules_to_save"]:
@@ -308,10 +238,6 @@ class Adapters:
 def _only_rows(rows: Tensor, gradient: Tensor) -> Tensor:
     rows = rows.to(gradient.device)
     return torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])
-
-
-def _key(adapter: str, key: str) -> str:
-    return f"critic.lora.{key}" if adapter == "critic" else f"lora.{key}"
 
 
 def _within(path: str, parents: list[str]) -> bool:

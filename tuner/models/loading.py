@@ -108,9 +108,9 @@ def check_base_layers(spec: BackboneSpec) -> None:
 
 
 def embeddings(model: Any) -> dict[str, nn.Module]:
-    """The modules that have a row per token, by path."""
+    """The modules that have a row per token, by path: the input's, and then the output's."""
     wanted = (model.get_input_embeddings(), model.get_output_embeddings())
-    return {name: module for name, module in model.named_modules() if any(module is other for other in wanted)}
+    return {name: module for other in wanted for name, module in model.named_modules() if module is other}
 
 
 def _cut_down(model: Any, spec: BackboneSpec) -> None:

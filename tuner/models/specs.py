@@ -22,6 +22,7 @@ class AdapterSpec:
     dropout: float = 0.0
     below: tuple[str, ...] = ()  # the adapters that a new one lies on
     new_token_ids: tuple[int, ...] = ()
+    wraps_routers: bool = False  # those that are plain linear layers, in a run that began when `all-linear` took them
 
     @property
     def rank(self) -> int:
