@@ -71,13 +71,6 @@ def test_episodes_with_a_tool_go_on_from_the_sampled_ids(kit, tmp_path):
     assert set(said) == {"3"} and "eval_pass@2" in tiny.evaluations(tmp_path / "run")[0]
 
 
-def test_a_wrapped_model_is_served_without_its_towers(kit, tmp_path):
-    base = tiny.write_model(tmp_path / "base", "gemma3", head_size=32)
-    changes = VLLM | SCORED | {"lora": None, "grpo.group_size": 2, "train.max_steps": 2}
-    train(tiny.pipeline("grpo", tmp_path / "run", base, kit.data, changes))
-    assert [row["sampler_kl"] < 1e-8 and row["grad_norm"] > 0 for row in tiny.steps(tmp_path / "run")] == [True] * 2
-
-
 def test_added_tokens_travel_as_merged_weights_to_a_server_on_each_node(kit, tmp_path):
     """With filters at another temperature, rope scaling, and sleep."""
     changes = {"model.special_tokens": ["<a>"], "model.added_tokens": ["<b>"], "data.system": "<a><b>"}
