@@ -161,7 +161,7 @@ def write_table(outcomes):
     summary = (
         f"With transformers {transformers.__version__}, {counts[PASSED]} types pass, "
         f"{counts[EXPORTED]} need an export, and {counts[REFUSED]} are refused. "
-        f"Of {counts[UNBUILT]} more, transformers makes no tiny model that runs on text alone, so they are untested."
+        f"{counts[UNBUILT]} more are untested: their default config does not shrink to a model that runs on text alone."
     )
     lines = [textwrap.fill(summary, 120), "", "| Outcome | `model_type` |", "|-|-|"]
     for (status, notes), names in sorted(groups.items()):
