@@ -163,7 +163,7 @@ def write_table(outcomes):
         f"{counts[EXPORTED]} need an export, and {counts[REFUSED]} are refused. "
         f"{counts[UNBUILT]} more are untested: their default config does not shrink to a model that runs on text alone."
     )
-    lines = [textwrap.fill(summary, 120), "", "| Outcome | `model_type` |", "|-|-|"]
+    lines = [textwrap.fill(summary, 120), "", "| Outcome | Types, as in config.json |", "|-|-|"]
     for (status, notes), names in sorted(groups.items()):
         lines.append(f"| {status.capitalize()}{f': {notes}' * bool(notes)} | {', '.join(names)} |")
     page = Path(__file__).parents[2] / "docs" / "models.md"
