@@ -175,6 +175,13 @@ def test_a_whole_reward_model_without_a_stock_classifier_keeps_its_head(family, 
     assert tiny.weights(final).keys() == {*tiny.weights(base), "score.weight"}
 
 
+def test_weights_that_the_files_hold_fused_are_not_parted_between_files(kit, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.runs.tensors.SHARD_BYTES", 1)
+    base, _ = every_model.write_model(tmp_path / "base", "sarvam_moe")
+    train(tiny.pipeline("sft", tmp_path / "run", base, kit.data, ONE_STEP | {"lora": None, "train.learning_rate": 0}))
+    torch.testing.assert_close(tiny.weights(tmp_path / "run/final"), tiny.weights(base))
+
+
 def test_an_estimate_that_fails_stops_no_run(kit, tmp_path, monkeypatch):
     monkeypatch.setattr(shapes, "_key_heads", lambda config: config.no_such_size)
     train(tiny.pipeline("sft", tmp_path, kit.model, kit.data, ONE_STEP))

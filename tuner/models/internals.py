@@ -100,6 +100,12 @@ def as_published(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tens
         return revert_weight_conversion(model, tensors)
 
 
+def published_unit(model: Any) -> Callable[[str], str]:
+    """What `as_published` must be given at once: a layer, if loading splits any tensor, and else one weight."""
+    converters = (rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter))
+    return _layer_of if any(len(rule.target_patterns) > 1 for rule in converters) else str
+
+
 def loaded_names(model: Any, keys: list[str]) -> dict[str, tuple[str, bool]]:
     """For each key of a file: the weight that loading makes of it, and whether it is fused or split on the way.
 

@@ -107,7 +107,8 @@ def _write_model(folder: Path, role: Role, read: Reader, weight_map: dict[str, s
             for name, parameter in role.backbone.trained().items()
         ]
         pieces += buffer_pieces(role)
-        weight_map = write_shards(folder, "model", pieces, convert=partial(internals.as_published, model))
+        convert, unit = partial(internals.as_published, model), internals.published_unit(model)
+        weight_map = write_shards(folder, "model", pieces, convert, unit=unit)
     if world.is_leader():
         write_index(folder, weight_map, sum((folder / file).stat().st_size for file in set(weight_map.values())))
         saved_config(spec, model).save_pretrained(folder)

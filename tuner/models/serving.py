@@ -75,7 +75,8 @@ def write_merged(folder: Path, role: Role, team: int) -> None:
         for key, (weight, layer) in sources.items()
     ]
     pieces += carried(backbone.spec, backbone.model, team)
-    write_shards(folder, "model", pieces, partial(internals.as_published, backbone.model), team=team)
+    convert, unit = partial(internals.as_published, backbone.model), internals.published_unit(backbone.model)
+    write_shards(folder, "model", pieces, convert, team=team, unit=unit)
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -31,20 +32,23 @@ def write_shards(
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
     shard_bytes: int | None = None,
     team: int | None = None,
+    unit: Callable[[str], str] = str,
 ) -> dict[str, str]:
     """Write the pieces and return each tensor's file name. All ranks call this.
 
     With `team`, each so many consecutive ranks write a copy of their own, and an owner is a place in the team.
+    Consecutive pieces whose names have one `unit` share a file.
     """
-    sizes, team = [piece.size for piece in pieces], team or world.size()
+    units = [list(own) for _, own in groupby(pieces, key=lambda piece: unit(piece.name))]
+    sizes, team = [sum(piece.size for piece in own) for own in units], team or world.size()
     limit = min(shard_bytes or SHARD_BYTES, -(-sum(sizes) // team))
-    groups = partition.cut(list(range(len(pieces))), sizes, None, limit, padded=False)
+    groups = partition.cut(list(range(len(units))), sizes, None, limit, padded=False)
     files: dict[str, str] = {}
     for first in range(0, len(groups), team):
         mine: dict[str, Tensor] = {}
         copied: dict[str, Tensor] = {}
         for owner, group in enumerate(groups[first : first + team]):
-            for piece in (pieces[index] for index in group):
+            for piece in (piece for index in group for piece in units[index]):
                 if (tensor := piece.fetch(owner)) is not None:
                     (copied if piece.as_stored else mine)[piece.name] = tensor.to("cpu", copy=True)
         if mine or copied:
