@@ -16,6 +16,14 @@ def private_cache(tmp_path_factory):
     os.environ["TUNER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_launcher_left_behind():
+    """TRL's accelerate sets these once DeepSpeed has run here. A later subprocess would take itself for a rank."""
+    yield
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Public datasets and configs that lie beside the checkout, where present."""
