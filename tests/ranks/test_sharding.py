@@ -309,6 +309,23 @@ def fp16_overflow_skips_the_step_on_all_ranks_and_is_logged(kit, folder):
 
 
 @check
+def fp16_update_is_the_same_when_the_loss_scale_rises(kit, folder):
+    def train(zero_stage, scaling):
+        changes = {"model.dtype": "fp16", "deepspeed.zero_stage": zero_stage, "deepspeed.overrides.fp16": scaling}
+        # Unclipped and with a large epsilon, the update is as large as the gradient.
+        with loaded(job(kit, "sft", changes | {"train.max_grad_norm": 0, "train.adam_epsilon": 1})) as stage:
+            before = masters(stage.policy)
+            last = [stage.train_step(step, rows_of(stage)) for step in (1, 2)][-1]
+            moved = torch.cat([(after - before[name]).flatten() for name, after in masters(stage.policy).items()])
+        return last["loss_scale"], last["grad_norm"], float(moved.norm())
+
+    _, *fixed = train(3, {"loss_scale": 256})
+    for zero_stage in (0, 2, 3):
+        scale, *rising = train(zero_stage, {"initial_scale_power": 8, "loss_scale_window": 1})
+        assert scale == 512 and rising == pytest.approx(fixed, rel=0.01), zero_stage
+
+
+@check
 def a_gradient_that_is_not_finite_on_one_rank_stops_all_before_the_weights(kit, folder):
     for zero_stage, dtype in ((0, "fp32"), (0, "bf16"), (1, "fp32"), (2, "bf16"), (3, "fp32"), (3, "bf16")):
         with loaded(job(kit, "sft", {"deepspeed.zero_stage": zero_stage, "model.dtype": dtype})) as stage:

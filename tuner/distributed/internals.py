@@ -135,6 +135,19 @@ def loss_scaler(engine: Any) -> Any:
     return getattr(engine.optimizer, "loss_scaler", None) or engine.optimizer.loss_scale_config
 
 
+@contextmanager
+def loss_scale_held(engine: Any) -> Iterator[None]:
+    """Every stage doubles the scale before it unscales the gradient, which halves that. So change the scale last."""
+    overflows: list[bool] = []
+    engine.optimizer._update_scale = overflows.append
+    try:
+        yield
+    finally:
+        del engine.optimizer._update_scale
+    for overflow in overflows:
+        engine.optimizer._update_scale(overflow)
+
+
 def own_shard(parameter: Any, value: Tensor) -> Tensor:
     """Stage 3's setters of whole values fail where the ranks do not divide a tensor, so cut the shard here."""
     length = parameter.ds_tensor.ds_numel

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -48,7 +48,8 @@ class DeepSpeedEngine(Engine):
         self._engine.backward(loss * world.size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
 
     def _step(self) -> Update:
-        self._engine.step()
+        with internals.loss_scale_held(self._engine) if self.scales_loss else nullcontext():
+            self._engine.step()
         if not self._engine.was_step_applied():
             return Update(float("nan"), applied=False)
         return Update(float(self._engine.get_global_grad_norm()), applied=True)
