@@ -29,6 +29,7 @@ from tuner.rollout.sampler import Request
 NEWER = ["gpt_oss", "qwen2_moe", "qwen3_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "phimoe", "falcon_h1", "llama4"]
 NEWER += ["gemma4_text", "qwen3_5", "gemma3", "gemma4", "mistral3"]
 ONE_STEP = {"train.max_steps": 1, "train.learning_rate": 0.02}
+UNMOVED = ONE_STEP | {"train.learning_rate": 0}
 SCORED = {"reward.functions": "tuner.tools.doctor.checks:score", "grpo.group_size": 2}
 
 
@@ -178,8 +179,43 @@ def test_a_whole_reward_model_without_a_stock_classifier_keeps_its_head(family, 
 def test_weights_that_the_files_hold_fused_are_not_parted_between_files(kit, tmp_path, monkeypatch):
     monkeypatch.setattr("tuner.runs.tensors.SHARD_BYTES", 1)
     base, _ = every_model.write_model(tmp_path / "base", "sarvam_moe")
-    train(tiny.pipeline("sft", tmp_path / "run", base, kit.data, ONE_STEP | {"lora": None, "train.learning_rate": 0}))
-    torch.testing.assert_close(tiny.weights(tmp_path / "run/final"), tiny.weights(base))
+    train(tiny.pipeline("sft", tmp_path / "run", base, kit.data, UNMOVED | {"lora": None, "train.save_steps": 1}))
+    tuner.export(tmp_path / "run/checkpoints/step-1", tmp_path / "export", max_shard_size="1KB")
+    for folder in ("run/final", "export"):
+        torch.testing.assert_close(tiny.weights(tmp_path / folder), tiny.weights(base))
+
+
+@pytest.mark.parametrize("changes", [{"deepspeed.zero_stage": 3}, {"model.added_tokens": ["<plan>"]}], ids=str)
+def test_an_output_layer_in_the_files_is_kept_where_the_config_would_tie_it(changes, kit, tmp_path):
+    """As Mistral Small's does, by the default of its class."""
+    base = tiny.write_model(tmp_path / "base", "mistral3")
+    assert AutoConfig.from_pretrained(base).tie_word_embeddings
+    weights = load_file(file := Path(base, "model.safetensors"))
+    head = 2 * weights["language_model.model.embed_tokens.weight"].flip(0)
+    save_file(weights | {"language_model.lm_head.weight": head}, file, metadata={"format": "pt"})
+    train(own := tiny.pipeline("sft", tmp_path / "run", base, kit.data, UNMOVED | changes | {"data.eval": kit.data}))
+    tuner.export(tmp_path / "run", tmp_path / "export")
+    rows = [row.sequences[0] for row in tiny.job_of(own).data.eval]
+    loss, exported = (-tiny.stock_outputs(tiny.stock(one), rows).mean().item() for one in (base, tmp_path / "export"))
+    assert [tiny.evaluations(tmp_path / "run")[0]["eval_loss"], exported] == pytest.approx([loss, loss], abs=0.02)
+
+
+def test_a_layer_for_multi_token_prediction_is_no_mismatch(kit, tmp_path):
+    base, _ = every_model.write_model(tmp_path / "base", "deepseek_v3")
+    config, file = json.loads(Path(base, "config.json").read_text()), Path(base, "model.safetensors")
+    Path(base, "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    extra = {f"model.layers.{config['num_hidden_layers']}.enorm.weight": torch.ones(config["hidden_size"])}
+    save_file(load_file(file) | extra, file, metadata={"format": "pt"})
+    train(tiny.pipeline("sft", tmp_path / "sft", base, kit.data, ONE_STEP))
+    assert_as_stock(base, tmp_path / "sft/final", kit.data)
+
+
+def test_weights_that_transformers_keeps_in_fp32_are_not_rounded_in_silence(kit, tmp_path, capfd):
+    base, _ = every_model.write_model(tmp_path / "base", "ernie4_5_moe")
+    for dtype in ("fp32", "bf16"):
+        job = tiny.job_of(tiny.pipeline("sft", "unused", base, kit.data, {"model.dtype": dtype}))
+        PlacedModels(job.placement, job.recipe)["policy"]
+        assert ("they are rounded to bf16" in " ".join(capfd.readouterr().err.split())) == (dtype == "bf16")
 
 
 def test_an_estimate_that_fails_stops_no_run(kit, tmp_path, monkeypatch):

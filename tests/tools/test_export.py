@@ -185,6 +185,7 @@ def test_only_an_earlier_export_is_replaced(cli, rlhf, base, out):
     (out / "notes.txt").write_text("mine")
     assert "notes.txt" in cli("export", rlhf, "-o", out, "--overwrite", code=2).stderr
     assert "no earlier export" in cli("export", rlhf, "-o", rlhf / "reward", "--overwrite", code=2).stderr
+    assert "mount point" in cli("export", rlhf, "-o", "/proc", code=2).stderr
     assert "inside" in cli("export", rlhf, "-o", rlhf / "sft/final/merged", code=2).stderr
 
 

@@ -106,6 +106,12 @@ def published_unit(model: Any) -> Callable[[str], str]:
     return _layer_of if any(len(rule.target_patterns) > 1 for rule in converters) else str
 
 
+def kept_in_fp32(model: Any) -> set[str]:
+    """The parameters that `from_pretrained` leaves in fp32 at any dtype. The list has no public name."""
+    patterns = model._keep_in_fp32_modules_strict or ()
+    return {name for name, _ in model.named_parameters() if any(pattern in name for pattern in patterns)}
+
+
 def loaded_names(model: Any, keys: list[str]) -> dict[str, tuple[str, bool]]:
     """For each key of a file: the weight that loading makes of it, and whether it is fused or split on the way.
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
-from tuner import hub
+from tuner import console, hub
 from tuner.distributed import shards, world
 from tuner.errors import InputError
 from tuner.models import architecture, internals, stored, weight_files
 from tuner.models.attention import UNPADDED, supports_unpadded
-from tuner.models.config import WIDENED, quantization_of, text_config, widened, without_dropout
+from tuner.models.config import WIDENED, quantization_of, set_for_text, text_config, widened, without_dropout
 from tuner.models.heads import REWARD_HEAD
 from tuner.models.specs import DTYPES, BackboneSpec
 from tuner.seeds import derive
@@ -28,6 +28,7 @@ def generator(seed: int, name: str) -> torch.Generator:
 
 def load_base(spec: BackboneSpec, engine_config: dict[str, Any] | None, seed: int) -> Any:
     stored.download_weights(spec.name, spec.revision)
+    untie_as_stored(spec)
     config = _config(spec)
     options: dict[str, Any] = {
         "dtype": DTYPES[spec.dtype],
@@ -69,6 +70,7 @@ def load_base(spec: BackboneSpec, engine_config: dict[str, Any] | None, seed: in
             report["missing_keys"].remove(name)
         _check_report(spec, report, set(model.state_dict()))
         size = _grow_vocabulary(model, spec)
+    _warn_of_rounding(spec, model)
     internals.keep_quantized_weights_as_they_are(model)
     _draw_rows(model, [*range(size, text_config(model.config).vocab_size), *spec.new_token_ids], seed)
     return model
@@ -91,9 +93,29 @@ def skeleton(spec: BackboneSpec) -> Any:
     return model
 
 
+def untie_as_stored(spec: BackboneSpec) -> None:
+    """Correct `spec.config` if it ties the output layer to the embeddings, and the files hold one that differs.
+
+    A config may tie them by its class's default alone. transformers then keeps both in a plain load, but loses the
+    output layer under ZeRO-3 and when the vocabulary grows.
+    """
+    if not any(getattr(config, "tie_word_embeddings", False) for config in (spec.config, spec.text)):
+        return
+    shape = (spec.text.vocab_size, getattr(spec.text, "hidden_size", None))
+    tables = {key: tensor for key, tensor in weight_files.stored_tensors(spec).items() if tensor.shape == shape}
+    if len(tables) < 2 or spec.own_pooling:
+        return
+    model = skeleton(replace(spec, classifier=False, adapters={}))
+    wanted = {f"{path}.weight" for path in embeddings(model)}
+    pair = [tables[key] for key, (name, _) in internals.loaded_names(model, list(tables)).items() if name in wanted]
+    if len(pair) == 2 and not torch.equal(pair[0].read(), pair[1].read()):
+        set_for_text(spec.config, tie_word_embeddings=False)
+
+
 def check_base_layers(spec: BackboneSpec) -> None:
     """Refuse an adapter that brings other weights for its base. peft would load them, and here roles share the base."""
     for saved in (adapter.saved for adapter in spec.adapters.values() if adapter.saved and adapter.saved.base_layers):
+        untie_as_stored(spec)
         model, tensors = skeleton(replace(spec, classifier=False, adapters={})), weight_files.stored_tensors(spec)
         weights = model.state_dict(keep_vars=True)  # tied ones are one object, of which the files hold one
         found = internals.loaded_names(model, list(tensors))
@@ -148,13 +170,24 @@ def _check_report(spec: BackboneSpec, report: dict[str, Any], held: set[str]) ->
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])} & held
     if not _keeps_own_head(spec):
         absent = {name for name in absent if not name.startswith(f"{REWARD_HEAD}.")}
-    layers = getattr(spec.text, "num_hidden_layers", 2**31)
+    layers = getattr(spec.text, "num_hidden_layers", 2**31) + (getattr(spec.text, "num_nextn_predict_layers", 0) or 0)
     numbers = ((re.search(r"\.(\d+)\.", name), name) for name in report["unexpected_keys"])
     surplus = [name for number, name in numbers if number and int(number.group(1)) >= layers]
     if absent or surplus:
         names = ", ".join(sorted(absent or surplus)[:5])
         found = f"lack, or have another shape for, {names}" if absent else f"have more layers than {layers}: {names}"
         raise InputError(f"{spec.key}: the weights of {spec.name} do not match its config.json. They {found}.")
+
+
+def _warn_of_rounding(spec: BackboneSpec, model: Any) -> None:
+    if spec.dtype == "fp32" or not (kept := internals.kept_in_fp32(model)):
+        return
+    keys = [key for key, tensor in weight_files.stored_tensors(spec).items() if tensor.header.dtype == torch.float32]
+    if rounded := sorted(kept & {name for name, _ in internals.loaded_names(model, keys).values()}):
+        console.warn(
+            f"{spec.key}: transformers keeps {len(rounded)} weights of {spec.name} in fp32, such as {rounded[0]}. Here "
+            f"they are rounded to {spec.dtype} with the rest, so a router may pick other experts. fp32 avoids that."
+        )
 
 
 def _grow_vocabulary(model: Any, spec: BackboneSpec) -> int:

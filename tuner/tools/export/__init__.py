@@ -73,6 +73,8 @@ def _check_folder(folder: Path, result: Result, overwrite: bool) -> None:
         raise InputError(f"-o: {folder} is inside {sealed}, which training may replace. Choose another folder.")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"-o: {folder} is a file. Name a folder.")
+    if folder.is_mount():
+        raise InputError(f"-o: {folder} is a mount point, which cannot be replaced whole. Name a folder inside it.")
     if not folder.exists() or not any(folder.iterdir()):
         return
     record = stored.record(str(folder))
@@ -85,7 +87,8 @@ def _check_folder(folder: Path, result: Result, overwrite: bool) -> None:
 
 
 def _write_weights(folder: Path, merged: Merged, shard_bytes: int) -> None:
-    files = write_shards(folder, "model", merged.pieces, partial(internals.as_published, merged.model), shard_bytes)
+    convert, unit = partial(internals.as_published, merged.model), internals.published_unit(merged.model)
+    files = write_shards(folder, "model", merged.pieces, convert, shard_bytes, unit=unit)
     if len(names := set(files.values())) == 1:
         (folder / names.pop()).rename(folder / "model.safetensors")
     else:

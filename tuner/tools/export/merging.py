@@ -14,7 +14,7 @@ from tuner.models import internals
 from tuner.models.adapters import Adapters
 from tuner.models.config import quantization_of, widened
 from tuner.models.heads import REWARD_HEAD
-from tuner.models.loading import embeddings, skeleton
+from tuner.models.loading import embeddings, skeleton, untie_as_stored
 from tuner.models.specs import DTYPES, BackboneSpec
 from tuner.models.weight_files import StoredTensor, carried, inherited_buffers, stored_tensors
 from tuner.runs.tensors import Piece
@@ -27,6 +27,7 @@ class Merged:
     """A merged model's tensors, as `pieces`. Those that loading would fuse or split keep their stored form."""
 
     def __init__(self, spec: BackboneSpec) -> None:
+        untie_as_stored(spec)
         self.spec, self.model, self._dtype = spec, skeleton(spec), DTYPES[spec.dtype]
         self._plain = skeleton(spec)  # keeps its names, where `model` gets the adapter
         self._wanted: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
