@@ -203,8 +203,13 @@ def test_a_branch_of_a_later_stage_takes_the_earlier_results_along(kit, tmp_path
     root = tuner.train(recipe, [f"output_dir={tmp_path / 'root'}"], only="sft").folder  # so that sft is a branch too
     first = tuner.train(recipe, ["stages.dpo.train.max_steps=3"], from_checkpoint=at(root, 1))
     expected, before = numbers(first, after=1), contents(first.folder)
+    recipe["output_dir"] = str(tmp_path / "root")
+    with pytest.raises(InputError, match=r"needs the result of stage sft .* holds another run"):
+        tuner.train(recipe, from_checkpoint=at(first.folder / "dpo", 1), overwrite=True)
     recipe["output_dir"] = str(tmp_path / "run")
-    tuner.train(recipe, from_checkpoint=at(first.folder / "dpo", 1))
+    (tmp_path / "run" / "sft").mkdir(parents=True)
+    for overwrite in (False, True):
+        tuner.train(recipe, from_checkpoint=at(first.folder / "dpo", 1), overwrite=overwrite)
     assert contents(first.folder) == before
     shutil.rmtree(first.folder)
     assert numbers(tuner.train(recipe, ["train.max_steps=3"], resume=True)) == expected

@@ -61,8 +61,17 @@ def earlier_stages(request: Request, origin: Checkpoint) -> dict[str, Path]:
         console.say(
             f"The branch begins in stage {request.names[0]}, so the settings of {', '.join(names)} play no part."
         )
-    lacking = [name for name in names if not Path(stages[name].output_dir).exists()]
-    return {name: top / name for name in lacking if (top / name / FINAL).is_dir()}
+    lacking = {}
+    for name in (name for name in names if (top / name / FINAL).is_dir()):
+        own = Path(stages[name].output_dir)
+        if not (own.exists() and any(own.iterdir())):
+            lacking[name] = top / name
+        elif not _is_at(own / FINAL, {"sha256": Checkpoint(top / name / FINAL).digest}):
+            raise InputError(
+                f"--from: the branch needs the result of stage {name} from {top / name}, and {own} holds another run. "
+                "Move that away, or choose another output_dir."
+            )
+    return lacking
 
 
 def reading(pipeline: Pipeline, folders: dict[str, Path]) -> Pipeline:
