@@ -27,9 +27,10 @@ def age(root, days):
 
 def test_entries_go_30_days_after_their_last_use_and_other_files_stay(root):
     old, reused = entry("old"), entry("reused")
-    reference, notes = root / "reference" / f"{'a' * 64}.safetensors", root / "data" / "notes.txt"
+    reference, notes = root / "reference" / f"{'a' * 64}.safetensors", root / "data" / ("b" * 32) / "notes.txt"
     with in_use(reference):
         reference.write_text("x")
+    notes.parent.mkdir()
     notes.write_text("mine")
     age(root, 29)
     entry("reused"), entry("new")

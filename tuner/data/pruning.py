@@ -15,6 +15,7 @@ from typing import IO
 from tuner.errors import InputError
 
 _LIMITS = {"TUNER_CACHE_DAYS": 30, "TUNER_CACHE_GIB": 50}
+_MARKS = (".used", ".lock")
 # An entry is all that starts with one hash. Nothing else in the folders is touched.
 _FILE = re.compile(r"([0-9a-f]{32}|[0-9a-f]{64})(\.(used|lock|draft|safetensors|\d+\.partial))?")
 
@@ -33,7 +34,7 @@ def prune(root: Path) -> None:
     days, gib = map(_limit, _LIMITS)
     entries: dict[Path, list[tuple[float, int]]] = defaultdict(list)
     for path in (path for name in ("data", "reference") for path in (root / name).glob("*")):
-        if match := _FILE.fullmatch(path.name):
+        if (match := _FILE.fullmatch(path.name)) and _is_marked(path.with_name(match[1])):
             with suppress(OSError):  # another process is building or pruning it
                 size = sum(file.stat().st_size for file in (path, *path.rglob("*")))
                 entries[path.with_name(match[1])].append((path.stat().st_mtime, size))
@@ -46,9 +47,14 @@ def prune(root: Path) -> None:
             total -= sum(size for _, size in parts)
 
 
+def _is_marked(entry: Path) -> bool:
+    """A folder of the user's may be named by a hash too."""
+    return any(entry.with_suffix(suffix).exists() for suffix in _MARKS)
+
+
 def _remove(entry: Path) -> None:
     with _locked(entry.parent / "pruning.lock"), ExitStack() as locks:
-        for suffix in (".used", ".lock"):
+        for suffix in _MARKS:
             locks.enter_context(_locked(entry.with_suffix(suffix), fcntl.LOCK_NB))
         for path in sorted(entry.parent.glob(f"{entry.name}*")):
             if _FILE.fullmatch(path.name):
