@@ -16,6 +16,7 @@ reward:
     - tuner.rewards:math_answer
     - name: trl.rewards:get_soft_overlong_punishment
       args: {max_completion_len: 4096, soft_punish_cache: 1024}
+  pass_score: 0.0001  # a right answer passes, whatever it loses for its length
 
 rollout:
   mode: vllm  # `auto` needs no vLLM

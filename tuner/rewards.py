@@ -14,12 +14,15 @@ except ImportError as error:
 _MARKED_UP = re.compile(r"\\boxed|(?<!\\)\\[(\[]|\$.+\$", re.DOTALL)
 
 
-def math_answer(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
+def math_answer(
+    completions: list[Any], answer: list[Any], still_thinking: list[bool] | None = None, **_: Any
+) -> list[float | None]:
     """1 for a final answer that equals the row's `answer`, else 0; None where the row has no answer to compare with."""
     references = [_reference(_written(one)) for one in answer]
+    cut = still_thinking or [False] * len(completions)
     return [
-        float(verify(reference, parse(_conclusion(completion)))) if reference else None
-        for completion, reference in zip(completions, references, strict=True)
+        float(not is_cut and verify(reference, parse(_conclusion(completion)))) if reference else None
+        for completion, reference, is_cut in zip(completions, references, cut, strict=True)
     ]
 
 
@@ -44,4 +47,5 @@ def _conclusion(completion: str | list[dict[str, Any]]) -> str:
         completion = said[-1] if said else ""
     text = completion.rpartition("</think>")[2].partition("<think>")[0].strip()
     _, mark, final = text.rpartition("\n")[2].rpartition("####")
-    return final if mark else text
+    is_bare_latex = "\\" in final and not _MARKED_UP.search(final)
+    return text if not mark else rf"\boxed{{{final}}}" if is_bare_latex else final

@@ -86,8 +86,9 @@ def test_folded_calls_are_parsed_when_tools_are_given(bench):
         ("qwen3", '<tool_call>\n{"name": "tide", "arguments": 3}\n</tool_call><|im_end|>', "should be an object"),
         ("qwen3_5_nothink", "<tool_call>tide</tool_call><|im_end|>", "not in the form"),
         ("gptoss", "<|channel|>commentary<|message|>{}<|call|>", "not in the form"),
+        ("smollm2", r'<tool_call>{"name": "tide", "arguments": {"port": "\ud83d"}}</tool_call>', "half of a character"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_malformed_call_has_a_reason_and_no_calls(bench, name, text, reason):
     message, problem = reading(chat_of(bench, name), text)

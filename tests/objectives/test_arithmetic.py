@@ -37,6 +37,11 @@ def test_group_advantages(kind, expected):
     close(advantages.group_advantages(tensor([[1.0, 2.0, 3.0], [5.0, 5.0, 5.0]]), kind), [expected, [0.0] * 3])
 
 
+def test_equal_scores_have_no_advantage_even_where_their_mean_is_rounded():
+    scores = tensor([[tenths / 10] * 3 + [float("nan")] for tenths in range(1, 10)])
+    assert not advantages.group_advantages(scores, "grpo").any()
+
+
 def test_explained_variance():
     assert advantages.explained_variance(tensor([0.5, 1.5]), tensor([0.0, 2.0])) == pytest.approx(0.75)
     assert advantages.explained_variance(tensor([0.5, 1.5]), tensor([1.0, 1.0])) == 0

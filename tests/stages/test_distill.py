@@ -57,6 +57,9 @@ def test_a_teacher_is_another_language_model_with_the_students_vocabulary(kit, t
     stand_in_tokenizer(300).save_pretrained(teacher)
     with pytest.raises(InputError, match=r"teacher.model: .* has another vocabulary"):
         train(pipeline(kit, tmp_path / "run", teacher))
+    short = tiny.write_model(tmp_path / "short", max_position_embeddings=64)
+    with pytest.raises(InputError, match=r"teacher.model: its context is 64 tokens"):
+        train(pipeline(kit, tmp_path / "run", short))
     with pytest.raises(InputError, match="not a causal language model"):
         train(pipeline(kit, tmp_path / "run", kit.reward))
     with pytest.raises(InputError, match="nothing to teach"):

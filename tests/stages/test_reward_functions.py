@@ -138,6 +138,19 @@ def test_a_run_takes_args_workers_and_the_maths_verifier(run):
         assert one["score/length"] == len(one["response"])
 
 
+@pytest.mark.parametrize(("opening", "expected"), [("", 1), ("<think>\n", 0)])
+def test_reasoning_that_the_prompt_opened_is_no_answer_until_it_is_closed(
+    run, tmp_path, monkeypatch, opening, expected
+):
+    monkeypatch.setattr("tuner.data.chat.Chat.decode", lambda self, ids: "Let me try 42")
+    template = "{% for one in messages %}{{ one.content + eos_token }}{% endfor %}"
+    template += "{% if add_generation_prompt %}{{ '" + opening + "' }}{% endif %}"
+    (file := tmp_path / "template.jinja").write_text(template)
+    rows = [{"prompt": prompt, "answer": "42"} for prompt in "ab"]
+    _, samples = run(["tuner.rewards:math_answer"], {"model.chat_template": str(file)}, rows=rows)
+    assert {one["score"] for one in samples} == {expected}
+
+
 def test_input_text_gives_strings_and_a_logged_metric_replaces_none_of_the_runs(run, capfd):
     row, samples = run([{"name": "size", "input": "text"}, {"name": "length", "weight": 0}], {"data.system": "s"})
     assert [one["score"] - len(one["response"]) for one in samples] == [0, 0, 100, 100]

@@ -245,6 +245,7 @@ def test_the_judge_gets_the_response_as_text_and_nothing_on_loading(spec, server
         ("#### Step 1\nIt is \\boxed{0.5}", r"\frac{1}{2}", 1),
         (r"\boxed{2\sqrt{2}}", r"From $x^2 = 8$, it is $\boxed{\sqrt{8}}$.", 1),
         (r"\boxed{1} or \boxed{2}", "2", 0),
+        ("#### \\sqrt{2}", r"\sqrt{2}", 1),
         ("0.00002", 2e-05, 1),
         ("0", 0, 1),
         ("3", "-3", 0),

@@ -72,9 +72,18 @@ class Broken(Counter):
         raise KeyError("no such level")
 
 
+class Picky(Counter):
+    def reset(self, level):
+        self.value = level
+
+
+def rewards_of(environments, **_):
+    return [environment.get_reward() for environment in environments]
+
+
 def doubled(prompts, start, **others):
     assert all(turns[-1]["content"].endswith(f"from {own}") for turns, own in zip(prompts, start, strict=True))
-    return [2.0 * environment.get_reward() for environment in others["environments"]]
+    return [2.0 * reward for reward in rewards_of(**others)]
 
 
 @pytest.fixture
@@ -227,6 +236,7 @@ def test_an_environment_is_reset_with_the_row_and_scores_its_own_episode(kit, tm
     [
         ({"rollout.tools": f"{__name__}:undocumented"}, InputError, "undocumented needs type hints and a docstring"),
         ({"rollout.environment": "collections:Counter"}, InputError, "needs a method `reset"),
+        ({"rollout.environment": f"{__name__}:Picky"}, InputError, r"cannot take the row at .*rows.jsonl:\d+.*level"),
         ({"rollout.tools": [], "rollout.max_turns": 3}, InputError, "max_turns: needs rollout.tools"),
         ({"rollout.environment": f"{__name__}:Broken"}, StepError, r"rows.jsonl:\d+: reset failed.*no such level"),
     ],

@@ -1,5 +1,6 @@
 """Read a sampled response as an assistant message: its content, its reasoning and its tool calls."""
 
+import json
 import re
 from contextlib import suppress
 from functools import lru_cache
@@ -37,6 +38,7 @@ _HARMONY_CALL = (
     r"(?:to=functions\.(?P<name>[^\s<]+)\s*<\|channel\|>\w+|<\|channel\|>\w+ to=functions\.(?P<name>[^\s<]+))"
     r"\s*(?:<\|constrain\|>)?\w*<\|message\|>"
 )
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one alone, and UTF-8 cannot
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
@@ -117,6 +119,8 @@ def _checked(call: Any) -> dict[str, Any]:
     arguments = {} if function.get("arguments") is None else function["arguments"]
     if not isinstance(arguments, dict):
         raise _Malformed("its arguments should be an object of names and values")
+    if _SURROGATE.search(json.dumps([function["name"], arguments], ensure_ascii=False, default=str)):
+        raise _Malformed("it escapes half of a character")
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 

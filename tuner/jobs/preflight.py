@@ -1,6 +1,7 @@
 """Refuse what cannot work before any rank starts: every stage's models, data and folder, all problems at once."""
 
 import importlib.util
+import inspect
 import re
 import shutil
 from dataclasses import replace
@@ -14,6 +15,7 @@ from tuner.errors import InputError
 from tuner.jobs import unwritten
 from tuner.jobs.job import Job, make_job
 from tuner.models import liger, stored
+from tuner.models.config import context_length
 from tuner.objectives.evaluation import reported_ks
 from tuner.planning.choices import rollout_problems
 from tuner.planning.disk import checkpoint_bytes, result_bytes
@@ -45,6 +47,7 @@ def check_stage(
         problems += [
             *_option_problems(job),
             *_function_problems(job, "reward.model" in awaited),
+            *_context_problems(job),
             *_machine_problems(job),
         ]
         problems += vllm_checks.problems(
@@ -102,6 +105,19 @@ def _option_problems(job: Job) -> list[str]:
     return problems
 
 
+def _context_problems(job: Job) -> list[str]:
+    """A teacher or reference of its own reads sequences that were cut to fit the policy."""
+    roles, longest = job.placement.roles, job.recipe.data.max_length or 0
+    for role in sorted(roles.keys() & {"reference", "teacher"}):
+        context = context_length(job.placement.backbones[roles[role].backbone].config) or longest
+        if getattr(job.recipe, role).model and context < longest:
+            problem = f"{role}.model: its context is {context} tokens. Lower data.max_length from {longest} to that."
+            if role == "teacher":
+                return [problem]
+            console.warn(problem)
+    return []
+
+
 def _machine_problems(job: Job) -> list[str]:
     specs = job.placement.backbones.values()
     problems = host.core_problems(job.topology.nproc)
@@ -116,6 +132,10 @@ def _function_problems(job: Job, awaits_reward: bool) -> list[str]:
     functions = load_functions(job.recipe.reward.functions)
     first, rollout = job.data.train[0], job.recipe.rollout
     if rollout.environment:
+        try:
+            inspect.signature(environment_class(rollout).reset).bind(None, **first.columns | {"prompt": first.prompt})
+        except TypeError as error:
+            return [f"rollout.environment: reset(self, **row) cannot take the row at {first.origin}: {error}."]
         first = replace(first, columns=first.columns | {"environments": None})
         is_scored = functions or job.recipe.reward.model or not job.recipe.kind.reads("reward") or awaits_reward
         if not (is_scored or hasattr(environment_class(rollout), "get_reward")):

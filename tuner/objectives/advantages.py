@@ -41,6 +41,8 @@ def group_advantages(scores: Tensor, kind: str) -> Tensor:
     `scores` is [prompts, group size]. A NaN is left out, and gets 0.
     """
     centred = (scores - scores.nanmean(dim=1, keepdim=True)).nan_to_num(nan=0.0)
+    highest, lowest = scores.nan_to_num(-torch.inf).amax(dim=1), scores.nan_to_num(torch.inf).amin(dim=1)
+    centred[highest == lowest] = 0.0  # the mean of equal scores may differ from them by a rounding
     others = ((~scores.isnan()).sum(dim=1, keepdim=True) - 1).clamp(min=1)
     if kind == "grpo":
         return centred / ((centred.square().sum(dim=1, keepdim=True) / others).sqrt() + 1e-4)

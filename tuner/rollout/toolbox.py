@@ -100,8 +100,8 @@ class Toolbox:
         self._settings, self._functions = recipe.rollout, functions_of(recipe.rollout)
         name = self._settings.environment
         self._make: Any = name and user_code.load(name, "rollout.environment")
-        self._is_read = bool(name) and any(_reads_environments(function.name) for function in recipe.reward.functions)
-        self.snapshots: dict[int, Snapshot] = {}  # of the last episodes, if a reward function wants them
+        self._is_read = bool(name and recipe.reward.functions)
+        self.snapshots: dict[int, Snapshot] = {}  # of the last episodes, for the reward functions
         self._in_use: dict[int, _Instance] = {}
         self._idle: list[_Instance] = []
         self._loop = asyncio.new_event_loop()
@@ -168,13 +168,6 @@ class Toolbox:
             own.worker, own.hangs = _Worker(), True
             raise TimeoutError(f"No answer came within {self._settings.tool_timeout:g} s.")
         return work.result()
-
-
-def _reads_environments(name: str) -> bool:
-    """It may do so through **kwargs. Copying every episode's state for nothing can be dear."""
-    with suppress(OSError, TypeError):
-        return "environments" in inspect.getsource(user_code.load(name, "reward.functions"))
-    return True
 
 
 def _failure(row: Example, what: str) -> StepError:

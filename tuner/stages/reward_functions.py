@@ -23,7 +23,8 @@ from tuner.stages.reward_imports import require_imports
 Scores = list[float | None]  # None: the function does not apply to that row
 
 _LARGEST = 3.4e38  # in fp32
-_PER_CALL = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments"}
+_PER_CALL = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+_PER_CALL |= {"environments", "still_thinking"}
 
 
 class FunctionRaised(StepError):
@@ -37,6 +38,7 @@ class Completion:
     text: str
     messages: list[Message] | None = None  # the response in its parts, with any tool turns; by default, the text
     environment: Snapshot | None = None
+    still_thinking: bool = False  # the prompt opened the reasoning, so only this tells a cut thought from an answer
 
 
 @dataclass
@@ -214,6 +216,7 @@ def _arguments(
             for one, prompt in zip(completions, prompts, strict=True)
         ],
         "completion_ids": [list(one.ids) for one in completions],
+        "still_thinking": [one.still_thinking for one in completions],
     }
     if snapshots := [one.environment for one in completions if one.environment]:
         lists["environments"] = [snapshot.revived() for snapshot in snapshots]

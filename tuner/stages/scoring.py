@@ -20,6 +20,7 @@ _TAKEN = re.compile(
     r"|(policy_|value_|ptx_)?loss|loss_scale|skipped|grad_norm|(critic_)?learning_rate|clip_fraction|equal_groups"
     r"|explained_variance|response_length|stop_rate|correction_clipped|resampled|turns|tool_errors|pass@.*|eval_.*"
 )
+_PROMPT_END = 16  # tokens, enough for a tag and its line breaks
 
 
 class Scorer:
@@ -30,14 +31,16 @@ class Scorer:
         self.parts: dict[str, Scores] = {}  # of the last call: each function's own scores, and the model's as `model`
 
     def of_transcripts(self, transcripts: list[Transcript], step: int) -> tuple[Scores, Metrics]:
-        decode = self._setting.chat.decode
-        completions = [
-            Completion(one.row, one.completion, decode(one.completion), one.messages, one.environment)
-            for one in transcripts
-        ]
+        completions = [self._completion(one) for one in transcripts]
         rewards = [one.reward for one in transcripts]
         name = short_name(self._setting.recipe.rollout.environment or "")
         return self(completions, step, {name: rewards} if any(one is not None for one in rewards) else None)
+
+    def _completion(self, one: Transcript) -> Completion:
+        chat, ids = self._setting.chat, one.completion
+        opened = chat.spell(one.request.prompt[-_PROMPT_END:]).rstrip().endswith("<think>")
+        still_thinking = opened and "</think>" not in chat.spell(ids)
+        return Completion(one.row, ids, chat.decode(ids), one.messages, one.environment, still_thinking)
 
     def __call__(
         self, completions: list[Completion], step: int, given: dict[str, Scores] | None = None
